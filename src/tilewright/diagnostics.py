@@ -1,0 +1,103 @@
+"""Source positions, errors, warnings and remarks."""
+
+from __future__ import annotations
+
+import difflib
+import linecache
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """A place in the user's source. Columns count characters from 0; `end_column` 0 marks the whole line."""
+
+    file: str
+    line: int
+    column: int = 0
+    end_column: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def excerpt(self) -> str:
+        """The line with carets under this place, or nothing when the file cannot be read."""
+        text = linecache.getline(self.file, self.line).rstrip()
+        if not text:
+            return ""
+        indent = len(text) - len(text.lstrip())
+        start = max(self.column, indent)
+        end = min(self.end_column, len(text)) if self.end_column > start else len(text)
+        margin = " " * len(str(self.line))
+        return f" {self.line} | {text[indent:]}\n {margin} | {' ' * (start - indent)}{'^' * max(end - start, 1)}"
+
+
+def describe(message: str, at: Position | None, fix: str | None) -> str:
+    """The text of an error or a warning: the rule, the user's line and a way out."""
+    parts = [f"{at}: {message}", at.excerpt()] if at else [message]
+    return "\n".join(part for part in (*parts, fix and f"fix: {fix}") if part)
+
+
+class TilewrightError(Exception):
+    """Base of every error that Tilewright raises on purpose."""
+
+    def __init__(self, message: str, at: Position | None = None, fix: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.at, self.fix = message, at, fix
+
+    def __str__(self) -> str:
+        return describe(self.message, self.at, self.fix)
+
+
+class ProgramError(TilewrightError):
+    """The program breaks a rule of the language, or asks for more than the target has."""
+
+
+class ArgumentError(TilewrightError):
+    """A call's arguments do not match the kernel's parameters. Nothing was launched."""
+
+
+class ExecutionError(TilewrightError):
+    """The interpreter met a fault: a race, a deadlock, a failed assertion or an access out of bounds."""
+
+
+class ToolchainError(TilewrightError):
+    """A CUDA library is missing, does not fit, or reported a failure."""
+
+
+class InternalError(TilewrightError):
+    """A fault in Tilewright itself."""
+
+
+class TilewrightWarning(UserWarning):
+    """The program is legal, but probably does not mean what it says."""
+
+
+def warn(message: str, at: Position | None = None, fix: str | None = None) -> None:
+    """Warns once for each line and message."""
+    file, line = (at.file, at.line) if at else ("tilewright", 0)
+    text = describe(message, None, fix)
+    warnings.warn_explicit(text, TilewrightWarning, file, line, registry=_warned.setdefault(file, {}))
+
+
+_warned: dict[str, dict[str | tuple[str, type[Warning], int], int]] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """What a pass did at a line, or why it could not."""
+
+    topic: str
+    message: str
+    at: Position | None = None
+    missed: bool = False
+
+    def __str__(self) -> str:
+        return f"{f'{self.at}: ' if self.at else ''}{'missed ' if self.missed else ''}{self.topic}: {self.message}"
+
+
+def suggest(word: str, choices: Iterable[str]) -> str | None:
+    """A fix that names the choice nearest to a misspelt word, if one is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else None
