@@ -99,7 +99,7 @@ class Library:
                 raise ToolchainError(f"cannot load the driver that TILEWRIGHT_DRIVER names: {error}", fix=fix) from None
             raise ToolchainError(
                 f"no NVIDIA driver: looked for {path} on the loader path ({error})",
-                fix="install the NVIDIA driver (a container needs `--gpus all`), or pass host arrays to run without one",
+                fix="install the NVIDIA driver (a container needs `--gpus all`), or pass host arrays, which need none",
             ) from None
         number = c_int()
         if not hasattr(self._handle, "cuDriverGetVersion"):
