@@ -1,0 +1,47 @@
+"""Rings: how tiles travel from the statements that load them to those that use them.
+
+In program order these statements mean nothing beyond `Produce`'s body. They mark what a schedule must keep apart when
+it gives each buffer several versions and moves the loads ahead, to an earlier trip or to another role.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir.buffers import Buffer
+from tilewright.ir.statements import Block, Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    buffers: tuple[Buffer, ...]
+    depth: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Produce(Stmt):
+    """Acquires the ring's next slot, fills all its buffers by `body`, and commits it."""
+
+    ring: Ring
+    body: Block
+
+    blocks = ("body",)
+    collective = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Await(Stmt):
+    """Waits until the ring's oldest slot is full."""
+
+    ring: Ring
+
+    collective = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Release(Stmt):
+    """Gives the ring's oldest slot back."""
+
+    ring: Ring
+
+    collective = True

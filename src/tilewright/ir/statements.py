@@ -1,0 +1,121 @@
+"""The statement tree: its base class, control flow and scalar statements.
+
+Every thread that reaches a statement runs it, unless the statement is `collective`: then the *team*, which is the
+innermost `Role` or else the block, does the work once between its threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from tilewright.diagnostics import Position
+from tilewright.ir.buffers import Buffer, Region
+from tilewright.ir.expr import Element, Expr, Load, Var
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stmt:
+    """Subclasses are frozen dataclasses; `traverse` finds their expressions, regions and buffers by type."""
+
+    at: Position | None = field(default=None, kw_only=True)
+
+    blocks: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold statements."""
+    binds: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold variables which it defines: for its blocks if it has any, else for what follows it."""
+    reads: ClassVar[tuple[str, ...]] = ()
+    """The fields that name storage which it reads. A `Load` anywhere else in its expressions is a read too."""
+    writes: ClassVar[tuple[str, ...]] = ()
+    collective: ClassVar[bool] = False
+
+    def read_operands(self) -> Iterator[Region | Element | Buffer]:
+        return (operand for name in self.reads if (operand := getattr(self, name)) is not None)
+
+    def written_operands(self) -> Iterator[Region | Element | Buffer]:
+        return (operand for name in self.writes if (operand := getattr(self, name)) is not None)
+
+    def __repr__(self) -> str:
+        from tilewright.ir.printer import Printer
+
+        return Printer().block((self,))
+
+
+Block = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Let(Stmt):
+    """Computes `value` here, and names it for the rest of the enclosing block."""
+
+    var: Var
+    value: Expr
+
+    binds = ("var",)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Store(Stmt):
+    """`target = value`, where both have one dtype. Skipped outside a global tensor's bounds."""
+
+    target: Load
+    value: Expr
+
+    writes = ("target",)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class If(Stmt):
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+    blocks = ("then", "otherwise")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class For(Stmt):
+    """Runs `body` for `var` from 0 up to `extent`, in order. `extent` loads nothing, and may be zero or negative.
+
+    `kind` and `stages` change no result: "vectorized" promises independent iterations, "rolled" forbids unrolling, and
+    `stages` is how many versions of the tiles that the body loads may be kept.
+    """
+
+    var: Var
+    extent: Expr
+    body: Block
+    kind: Literal["serial", "unrolled", "vectorized", "rolled"] = "serial"
+    stages: int = 0
+
+    blocks = ("body",)
+    binds = ("var",)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop(Stmt):
+    """Repeats `body` until it breaks. `while c:` is a loop that starts with `if not c: break`."""
+
+    body: Block
+
+    blocks = ("body",)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Break(Stmt):
+    pass
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Continue(Stmt):
+    pass
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Role(Stmt):
+    """Only the block's `threads` run `body`, as its team. The others go on, and may run ahead."""
+
+    threads: range
+    body: Block
+
+    blocks = ("body",)

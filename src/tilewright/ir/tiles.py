@@ -1,0 +1,172 @@
+"""Tile operations: collective statements over regions. Unless said otherwise, each is complete by the next one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tilewright.diagnostics import Position
+from tilewright.ir.arithmetic import FALSE, TRUE, cast, index
+from tilewright.ir.buffers import Buffer, Region, constants
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Address, Const, Expr, Load, Var
+from tilewright.ir.statements import Block, Stmt, Store
+from tilewright.layout import Layout
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Parallel(Stmt):
+    """Runs `body` once for each tuple of `vars` below `extents`, in any order. The extents load nothing.
+
+    Iterations that store to one fragment element run one after another on one thread, so `r[i] += a[i, j]` is a sum.
+    `body` holds nothing collective. Outside a kernel, the loop is to become a launch.
+    """
+
+    vars: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    body: Block
+    layout: Layout | None = None
+    """Which thread runs which iteration."""
+
+    blocks = ("body",)
+    binds = ("vars",)
+    collective = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Copy(Stmt):
+    """Copies and converts between regions of equal `shape`, neither of them local. Global edges read as zeros.
+
+    The program itself awaits the other modes. "async" joins the open `cp.async` group. A "tma" load registers its
+    bytes on `barrier` and does not arrive; a "tma" store is committed as a bulk group by one thread.
+    """
+
+    source: Region
+    target: Region
+    mode: Literal["sync", "async", "tma"] = "sync"
+    barrier: Address | None = None
+    allow_tma: bool = True
+
+    reads = ("source",)
+    writes = ("target",)
+    collective = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gemm(Stmt):
+    """`c = (0 if clear else c) + op(a) @ op(b)` on each region's last two dimensions; the others have extent 1.
+
+    `a` and `b` are shared or fragments, and `c` is a fragment. float32 operands are cut to TF32. An `asynchronous`
+    product is committed as a group, and complete only after a `WgmmaWait` that covers it.
+    """
+
+    a: Region
+    b: Region
+    c: Region
+    transpose_a: bool = False
+    transpose_b: bool = False
+    clear: Expr = FALSE
+    policy: Literal["square", "rows", "columns"] = "square"
+    asynchronous: bool = False
+    unit: Literal["mma", "wgmma"] | None = None
+    """The tensor-core instruction, once it is chosen."""
+
+    writes = ("c",)
+    collective = True
+
+    def read_operands(self) -> Iterator[Region]:
+        return iter((self.a, self.b) if self.clear is TRUE else (self.a, self.b, self.c))
+
+    @property
+    def mnk(self) -> tuple[int, int, int]:
+        m, n, k = constants((*self.c.extents[-2:], self.a.extents[-2 if self.transpose_a else -1]))
+        return m, n, k
+
+
+Reduction = Literal["add", "max", "min", "max_nan", "min_nan", "and", "or", "xor"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Stmt):
+    """Reduces `source` along its buffer's dimension `axis`, in the dtype of `target`.
+
+    The source's other dimensions of extent above 1 pair with `target.axes`. With `magnitudes`, it is absolute values
+    that are reduced. Unless `clear`, the result is then combined once with what `target` held.
+    """
+
+    source: Region
+    target: Region
+    axis: int
+    operator: Reduction
+    clear: bool = True
+    magnitudes: bool = False
+    scratch: Buffer | None = None
+    """Shared memory through which warps exchange their parts."""
+
+    writes = ("target", "scratch")
+    collective = True
+
+    def read_operands(self) -> Iterator[Region]:
+        return iter((self.source,) if self.clear else (self.source, self.target))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Stmt):
+    """An inclusive scan along `source`'s buffer dimension `axis`, in the dtype of `target`, which has its `shape`."""
+
+    source: Region
+    target: Region
+    axis: int
+    operator: Reduction
+    reverse: bool = False
+
+    reads = ("source",)
+    writes = ("target",)
+    collective = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Combine(Stmt):
+    """Merges the partial results that a reducer's holders keep, and leaves the answer with each of them.
+
+    Logically a reducer always holds the merged value, so before layouts exist this does nothing.
+    """
+
+    buffer: Buffer
+    scratch: Buffer | None = None
+
+    reads = ("buffer",)
+    writes = ("buffer", "scratch")
+    collective = True
+
+
+def identity(operator: str, dtype: DType) -> Const:
+    """The value that `operator` leaves its other operand unchanged by."""
+    if operator in ("max", "max_nan"):
+        return Const(-math.inf if dtype.has_infinity else dtype.smallest, dtype)
+    if operator in ("min", "min_nan"):
+        return Const(math.inf if dtype.has_infinity else dtype.largest, dtype)
+    return Const(-1 if operator == "and" else 0, dtype)
+
+
+def parallel(extents: Sequence[Expr | int], body: Callable[..., Sequence[Stmt]], at: Position | None) -> Parallel:
+    """A parallel loop whose statements are `body(*indices)`."""
+    indices = tuple(Var.below("ijklmn"[axis % 6], extent) for axis, extent in enumerate(extents))
+    return Parallel(indices, tuple(map(index, extents)), tuple(body(*indices)), at=at)
+
+
+def assign(target: Region, value: Callable[..., Expr], at: Position | None) -> Parallel:
+    """The parallel loop that sets each element of `target` to `value(*offsets)`, converted."""
+
+    def store(*offsets: Expr) -> list[Stmt]:
+        element = Load(target.buffer, target.indices(offsets))
+        return [Store(element, cast(value(*offsets), element.dtype), at=at)]
+
+    return parallel(target.shape, store, at)
+
+
+def elementwise(source: Region, target: Region, at: Position | None) -> Parallel:
+    """A copy, as a parallel loop."""
+    return assign(target, lambda *offsets: Load(source.buffer, source.indices(offsets)), at)

@@ -1,0 +1,257 @@
+"""Walks and rewrites statement trees, finding each statement's parts by the types of its fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+from tilewright.ir.arithmetic import FALSE, TRUE, nodes, rewriter, substituter
+from tilewright.ir.buffers import Buffer, Region, Scope
+from tilewright.ir.expr import Element, Expr, Load, Var
+from tilewright.ir.program import Kernel, Program, TensorMap
+from tilewright.ir.statements import Block, If, Stmt
+
+S = TypeVar("S", bound=Stmt)
+Operand = Region | Element | Buffer
+
+
+_operand_fields: dict[type[Stmt], tuple[str, ...]] = {}
+
+
+def operand_fields(kind: type[Stmt]) -> tuple[str, ...]:
+    if kind not in _operand_fields:
+        _operand_fields[kind] = tuple(f.name for f in fields(kind) if f.name not in ("at", *kind.blocks, *kind.binds))
+    return _operand_fields[kind]
+
+
+def children(stmt: Stmt) -> Block:
+    return tuple(child for name in stmt.blocks for child in getattr(stmt, name))
+
+
+def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement at any depth, in program order."""
+    stack = list(block)[::-1]
+    while stack:
+        yield (stmt := stack.pop())
+        if stmt.blocks:
+            stack.extend(reversed(children(stmt)))
+
+
+def find(block: Iterable[Stmt], kind: type[S]) -> list[S]:
+    return [stmt for stmt in walk(block) if isinstance(stmt, kind)]
+
+
+def contains(block: Iterable[Stmt], *kinds: type[Stmt]) -> bool:
+    return any(isinstance(stmt, kinds) for stmt in walk(block))
+
+
+def bound_by(stmt: Stmt) -> tuple[Var, ...]:
+    values = (getattr(stmt, name) for name in stmt.binds)
+    return tuple(var for value in values for var in (value if isinstance(value, tuple) else (value,)) if var)
+
+
+def expressions(stmt: Stmt) -> list[Expr]:
+    """The expressions in the statement's own fields, not in its blocks."""
+    found: list[Expr] = []
+    for name in operand_fields(type(stmt)):
+        value = getattr(stmt, name)
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Expr):
+                found.append(item)
+            elif isinstance(item, Region):
+                found += (*item.origin, *item.extents)
+    return found
+
+
+def buffer_of(operand: Operand) -> Buffer:
+    return operand if isinstance(operand, Buffer) else operand.buffer
+
+
+def read_by(stmt: Stmt) -> list[Operand]:
+    """What the statement itself reads: its declared operands, and every load in its expressions."""
+    found = list(stmt.read_operands())
+    written = list(stmt.written_operands())
+    roots: list[Expr] = []
+    for expr in expressions(stmt):
+        if expr.buffers and expr in written:
+            written.remove(expr)
+            roots += expr.args
+        elif expr.buffers:
+            roots.append(expr)
+    return found + [node for node in nodes(*roots) if isinstance(node, Load)]
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What statements touch, at any depth. A view counts as its base."""
+
+    reads: frozenset[Buffer] = frozenset()
+    writes: frozenset[Buffer] = frozenset()
+    uses: frozenset[Var] = frozenset()
+    """Variables that they use and do not define."""
+    defines: frozenset[Var] = frozenset()
+    """Variables that they define for what follows."""
+
+    @property
+    def buffers(self) -> frozenset[Buffer]:
+        return self.reads | self.writes
+
+    def conflicts_with(self, other: Effects) -> bool:
+        """Whether running the two in the other order could change a result."""
+        return bool(
+            self.writes & other.buffers
+            or self.reads & other.writes
+            or self.defines & other.uses
+            or self.uses & other.defines
+        )
+
+
+def effects(*block: Stmt) -> Effects:
+    if len(block) == 1:
+        return _effects_of(block[0])
+    parts = [_effects_of(stmt) for stmt in block]
+    none: frozenset[Any] = frozenset()
+    defines = none.union(*(part.defines for part in parts))
+    return Effects(
+        none.union(*(part.reads for part in parts)),
+        none.union(*(part.writes for part in parts)),
+        none.union(*(part.uses for part in parts)) - defines,
+        defines,
+    )
+
+
+def _effects_of(stmt: Stmt) -> Effects:
+    if (known := stmt.__dict__.get("_effects")) is None:
+        inner, bound = effects(*children(stmt)), frozenset(bound_by(stmt))
+        known = stmt.__dict__["_effects"] = Effects(
+            inner.reads | {buffer_of(operand).root for operand in read_by(stmt)},
+            inner.writes | {buffer_of(operand).root for operand in stmt.written_operands()},
+            inner.uses.union(*(expr.variables for expr in expressions(stmt))) - bound,
+            frozenset() if stmt.blocks else bound,
+        )
+    return known
+
+
+def buffers_in(block: Iterable[Stmt]) -> list[Buffer]:
+    """Every buffer and view that is mentioned, in a fixed order."""
+    found: dict[Buffer, None] = {}
+    for stmt in walk(block):
+        here = {buffer for expr in expressions(stmt) for buffer in expr.buffers}
+        here.update(map(buffer_of, (*stmt.read_operands(), *stmt.written_operands())))
+        found.update(dict.fromkeys(sorted(here, key=lambda buffer: buffer.serial)))
+    return list(found)
+
+
+def map_blocks(stmt: S, change: Callable[[Block], Iterable[Stmt]]) -> S:
+    changes: dict[str, Any] = {
+        name: new for name in stmt.blocks if (new := tuple(change(old := getattr(stmt, name)))) != old
+    }
+    return replace(stmt, **changes) if changes else stmt
+
+
+def transform(block: Iterable[Stmt], rule: Callable[[Stmt], Stmt | Iterable[Stmt] | None]) -> Block:
+    """Applies `rule` to each statement after its blocks. It returns the replacements, or `None` for no change."""
+    result: list[Stmt] = []
+    for stmt in block:
+        if stmt.blocks:
+            stmt = map_blocks(stmt, lambda inner: transform(inner, rule))
+        new = rule(stmt)
+        result += (stmt,) if new is None else (new,) if isinstance(new, Stmt) else new
+    return tuple(result)
+
+
+def map_operands(stmt: S, change: Callable[[Expr], Expr], buffers: Mapping[Buffer, Buffer] | None = None) -> S:
+    """Applies `change` to the statement's own expressions, and swaps the `buffers` of its other operands."""
+    swaps = buffers or {}
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Expr):
+            return change(value)
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        if isinstance(value, Region):
+            return Region(visit(value.buffer), visit(value.origin), visit(value.extents))
+        return swaps.get(value, value) if isinstance(value, Buffer) else value
+
+    names = operand_fields(type(stmt))
+    changes = {name: new for name in names if (new := visit(old := getattr(stmt, name))) is not old and new != old}
+    return replace(stmt, **changes) if changes else stmt
+
+
+def branch(condition: Expr, then: Iterable[Stmt], otherwise: Iterable[Stmt] = ()) -> Block:
+    """An `If`, or less where the condition is known or nothing depends on it."""
+    taken, skipped = tuple(then), tuple(otherwise)
+    if condition is TRUE or condition is FALSE:
+        return taken if condition is TRUE else skipped
+    return (If(condition, taken, skipped, at=(taken + skipped)[0].at),) if taken or skipped else ()
+
+
+def map_expressions(
+    block: Iterable[Stmt], change: Callable[[Expr], Expr], buffers: Mapping[Buffer, Buffer] | None = None
+) -> Block:
+    """`map_operands` at every depth. Branches whose condition becomes known are resolved."""
+
+    def rule(stmt: Stmt) -> Stmt | Block:
+        stmt = map_operands(stmt, change, buffers)
+        if isinstance(stmt, If) and stmt.condition in (TRUE, FALSE):
+            return branch(stmt.condition, stmt.then, stmt.otherwise)
+        return stmt
+
+    return transform(block, rule)
+
+
+def substitute_in(block: Iterable[Stmt], values: Mapping[Var, Expr]) -> Block:
+    return map_expressions(block, substituter(values))
+
+
+def map_elements(block: Iterable[Stmt], buffers: Iterable[Buffer], change: Callable[[Element], Expr]) -> Block:
+    """Rewrites each load, store target and address that names one of `buffers`."""
+    chosen = frozenset(buffers)
+
+    def rule(expr: Expr) -> Expr:
+        return change(expr) if isinstance(expr, Element) and expr.buffer in chosen else expr
+
+    return map_expressions(block, rewriter(rule, lambda expr: not chosen.isdisjoint(expr.buffers)))
+
+
+def replace_buffers(block: Iterable[Stmt], swaps: Mapping[Buffer, Buffer]) -> Block:
+    """Puts other buffers of the same rank and dtype in the place of some."""
+
+    def rule(expr: Expr) -> Expr:
+        return type(expr)(swaps[expr.buffer], expr.args) if isinstance(expr, Element) and expr.buffer in swaps else expr
+
+    return map_expressions(block, rewriter(rule, lambda expr: not expr.buffers.isdisjoint(swaps)), swaps)
+
+
+def renew(block: Iterable[Stmt]) -> Block:
+    """A copy whose variables are new, so that it can stand beside the original."""
+    block = tuple(block)
+    fresh = {var: Var.like(var.name, var) for stmt in walk(block) for var in bound_by(stmt)}
+
+    def rebind(stmt: Stmt) -> Stmt:
+        old = {name: getattr(stmt, name) for name in stmt.binds}
+        new: dict[str, Any] = {
+            name: tuple(map(fresh.get, value)) if isinstance(value, tuple) else fresh.get(value)
+            for name, value in old.items()
+        }
+        return replace(stmt, **new)
+
+    return transform(substitute_in(block, fresh), rebind)
+
+
+def kernels(program: Program) -> list[Kernel]:
+    return find(program.body, Kernel)
+
+
+def arguments(kernel: Kernel) -> tuple[Buffer | Var | TensorMap, ...]:
+    """A lowered kernel's parameters, in the order in which they are passed: tensor maps, pointers, then scalars."""
+    statements = list(walk(kernel.body))
+    operands = (getattr(stmt, name) for stmt in statements for name in operand_fields(type(stmt)))
+    maps = dict.fromkeys(operand for operand in operands if isinstance(operand, TensorMap))
+    mentioned = {buffer.root for stmt in statements for expr in expressions(stmt) for buffer in expr.buffers}
+    pointers = sorted(
+        (buffer for buffer in mentioned if buffer.scope is Scope.GLOBAL), key=lambda buffer: buffer.serial
+    )
+    scalars = effects(*kernel.body).uses - {kernel.thread, *kernel.block_indices}
+    return (*maps, *pointers, *sorted(scalars, key=lambda var: var.order))

@@ -1,0 +1,100 @@
+"""What every instruction provides, and what it may ask of the CUDA printer."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from tilewright.cuda.architecture import Architecture
+from tilewright.ir.dtypes import FLOAT32, DType
+from tilewright.ir.expr import Element, Expr, Var
+from tilewright.ir.program import TensorMap
+from tilewright.ir.statements import Stmt
+
+WARP, WARPGROUP = 32, 128
+
+
+class Writer(Protocol):
+    """The CUDA printer, as instructions see it."""
+
+    arch: Architecture
+
+    def expr(self, expr: Expr) -> str: ...
+
+    def type(self, dtype: DType) -> str: ...
+
+    def pointer(self, element: Element) -> str:
+        """A typed pointer to the element."""
+
+    def shared_address(self, element: Element) -> str:
+        """The element's 32-bit address in shared memory."""
+
+    def descriptor(self, element: Element) -> str:
+        """The address field of a matrix descriptor that starts at the element."""
+
+    def tensor_map(self, tensor_map: TensorMap) -> str:
+        """The parameter's name."""
+
+    def define(self, var: Var | None, value: str) -> str:
+        """The statement that gives `value` to `var`, or only evaluates it."""
+
+    def helper(self, name: str, definition: str) -> str:
+        """Puts a definition before the kernel, once, and returns its name. `$NAME` in it stands for that name."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Instruction(Stmt):
+    """Each thread that reaches it runs it. An `Address` operand names the first of consecutive elements."""
+
+    waits: ClassVar[bool] = False
+    """Whether it may wait for threads of other warps."""
+
+    def cuda(self, out: Writer) -> str:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An operand of inline PTX. With a `count`, it is that many registers, and `text` points to the first."""
+
+    name: str
+    constraint: str
+    text: str
+    count: int = 0
+
+
+_C_TYPES = {"r": "unsigned", "f": "float", "l": "unsigned long long", "h": "unsigned short", "d": "double"}
+
+
+def word(name: str, text: str) -> Operand:
+    return Operand(name, "r", text)
+
+
+def wide(name: str, text: str) -> Operand:
+    return Operand(name, "l", f"(unsigned long long){text}")
+
+
+def registers(out: Writer, name: str, first: Element, count: int, access: str = "") -> Operand:
+    """`count` 32-bit registers. `access` is "=" if they are written, and "+" if read too."""
+    if first.buffer.dtype is FLOAT32:
+        return Operand(name, f"{access}f", out.pointer(first), count)
+    return Operand(name, f"{access}r", f"(unsigned*){out.pointer(first)}", count)
+
+
+def ptx(out: Writer, name: str, text: str, *operands: Operand, touches_memory: bool = True) -> str:
+    """A call of a helper that holds `text`, in which `$name` stands for an operand. Results must come first."""
+    slots: dict[str, str] = {}
+    outputs: list[str] = []
+    inputs: list[str] = []
+    for operand in operands:
+        values = [f"{operand.name}[{i}]" for i in range(operand.count)] or [operand.name]
+        numbers = ", ".join(f"%{len(outputs) + len(inputs) + i}" for i in range(len(values)))
+        slots[operand.name] = f"{{{numbers}}}" if operand.count else numbers
+        (outputs if len(operand.constraint) > 1 else inputs).extend(f'"{operand.constraint}"({v})' for v in values)
+    text = re.sub(r"\$(\w+)", lambda match: slots[match[1]], text)
+    parameters = ", ".join(f"{_C_TYPES[o.constraint[-1]]}{'*' * bool(o.count)} {o.name}" for o in operands)
+    sections = [f'"{text}"', ", ".join(outputs), ", ".join(inputs), *['"memory"'] * touches_memory]
+    body = ("\n        : " if operands else " : ").join(sections)
+    function = out.helper(name, f"TW_INLINE void $NAME({parameters}) {{\n    asm volatile({body});\n}}")
+    return f"{function}({', '.join(operand.text for operand in operands)});"

@@ -1,0 +1,71 @@
+"""Statements that reach outside the computation: printing, assertions and calls of the user's own CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.ir.arithmetic import cast
+from tilewright.ir.buffers import Buffer
+from tilewright.ir.dtypes import FLOAT64, INT64, UINT64
+from tilewright.ir.expr import Address, Expr, Var
+from tilewright.isa.base import Instruction, Writer
+
+
+def c_string(text: str) -> str:
+    """A C literal that means exactly this text."""
+    plain = (32 <= byte < 127 and chr(byte) not in '"\\?' for byte in text.encode())
+    return '"' + "".join(chr(byte) if ok else f"\\{byte:03o}" for byte, ok in zip(text.encode(), plain)) + '"'
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Print(Instruction):
+    """Each thread prints one line: these texts and values, with nothing between them."""
+
+    parts: tuple[str | Expr, ...]
+
+    def cuda(self, out: Writer) -> str:
+        pattern, values = "", []
+        for part in self.parts:
+            if isinstance(part, str):
+                pattern += part.replace("%", "%%")
+                continue
+            form, wide = {"float": ("%g", FLOAT64), "uint": ("%llu", UINT64)}.get(part.dtype.kind, ("%lld", INT64))
+            pattern += form
+            values.append(f"({out.type(wide)})({out.expr(cast(part, wide))})")
+        return f"printf({', '.join([c_string(pattern + chr(10)), *values])});"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Assert(Instruction):
+    """Stops the launch with `message` unless `condition` holds."""
+
+    condition: Expr
+    message: str = ""
+
+    def cuda(self, out: Writer) -> str:
+        file, line = (self.at.file, self.at.line) if self.at else ("", 0)
+        fail = f'__assertfail({c_string(self.message or "device assertion")}, {c_string(file)}, {line}, "kernel", 1)'
+        return f"if (!({out.expr(self.condition)})) {fail};"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Extern(Instruction):
+    """Calls a CUDA function. It may read whatever its addresses point into, and write those of `written`."""
+
+    result: Var | None
+    function: str
+    operands: tuple[Expr | str, ...]
+    written: tuple[Buffer, ...] = ()
+
+    binds = ("result",)
+
+    def read_operands(self) -> Iterator[Buffer]:
+        return (operand.buffer for operand in self.operands if isinstance(operand, Address))
+
+    def written_operands(self) -> Iterator[Buffer]:
+        return iter(self.written)
+
+    def cuda(self, out: Writer) -> str:
+        operands = (c_string(operand) if isinstance(operand, str) else out.expr(operand) for operand in self.operands)
+        return out.define(self.result, f"{self.function}({', '.join(operands)})")

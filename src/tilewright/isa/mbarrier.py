@@ -1,0 +1,81 @@
+"""Barriers in shared memory, which count arrivals and bytes and turn through phases."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir.expr import Address, Expr
+from tilewright.isa.base import Instruction, Operand, Writer, ptx, word
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MbarrierInstruction(Instruction):
+    barrier: Address
+
+    reads = writes = ("barrier",)
+
+    def _barrier(self, out: Writer) -> Operand:
+        return word("bar", out.shared_address(self.barrier))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MbarrierInit(MbarrierInstruction):
+    count: int
+
+    def cuda(self, out: Writer) -> str:
+        text = "mbarrier.init.shared.b64 [$bar], $count;"
+        return ptx(out, "mbarrier_init", text, self._barrier(out), word("count", str(self.count)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MbarrierInitFence(Instruction):
+    """Makes initialised barriers visible to TMA."""
+
+    def cuda(self, out: Writer) -> str:
+        return ptx(out, "mbarrier_init_fence", "fence.mbarrier_init.release.cluster;")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MbarrierArrive(MbarrierInstruction):
+    """Each thread arrives once."""
+
+    def cuda(self, out: Writer) -> str:
+        text = "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [$bar]; }"
+        return ptx(out, "mbarrier_arrive", text, self._barrier(out))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MbarrierExpect(MbarrierInstruction):
+    """Each thread adds to the bytes that the current phase waits for, and then may `arrive`."""
+
+    size_bytes: Expr
+    arrive: bool = False
+
+    def cuda(self, out: Writer) -> str:
+        operands = self._barrier(out), word("bytes", out.expr(self.size_bytes))
+        if self.arrive:
+            text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$bar], $bytes;"
+            return ptx(out, "mbarrier_expect_and_arrive", text, *operands)
+        return ptx(out, "mbarrier_expect", "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$bar], $bytes;", *operands)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MbarrierWait(MbarrierInstruction):
+    """Waits until the current phase's parity is not `parity`: on a new barrier, 1 passes and 0 blocks."""
+
+    parity: Expr
+
+    waits = True
+
+    def cuda(self, out: Writer) -> str:
+        poll = "try_wait" if "tma" in out.arch.features else "test_wait"
+        text = f"{{ .reg .pred p; W: mbarrier.{poll}.parity.shared.b64 p, [$bar], $parity; @!p bra W; }}"
+        return ptx(out, "mbarrier_wait", text, self._barrier(out), word("parity", out.expr(self.parity)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AsyncArrive(MbarrierInstruction):
+    """Each thread arrives once, when all the `AsyncCopy`s that it has started have landed."""
+
+    def cuda(self, out: Writer) -> str:
+        return ptx(out, "cp_async_arrive", "cp.async.mbarrier.arrive.noinc.shared.b64 [$bar];", self._barrier(out))

@@ -1,0 +1,97 @@
+"""Barriers over a warp, a block and the grid, and other instructions that steer whole threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir.arithmetic import ZERO
+from tilewright.ir.expr import Expr
+from tilewright.isa.base import Instruction, Writer, ptx, word
+
+NAMED_BARRIERS = 16
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Barrier(Instruction):
+    """`bar.sync`: waits until `threads` threads, in whole warps, have reached the barrier of this `number`.
+
+    Without `threads` it is the block's barrier, which does not wait for threads that have exited.
+    """
+
+    number: Expr = ZERO
+    threads: Expr | None = None
+
+    waits = True
+
+    def cuda(self, out: Writer) -> str:
+        number = word("number", out.expr(self.number))
+        if self.threads is None:
+            return "__syncthreads();" if self.number is ZERO else ptx(out, "block_sync", "bar.sync $number;", number)
+        return ptx(out, "named_sync", "bar.sync $number, $threads;", number, word("threads", out.expr(self.threads)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BarrierArrive(Instruction):
+    """`bar.arrive`: counts towards a `Barrier` without waiting."""
+
+    number: Expr
+    threads: Expr
+
+    def cuda(self, out: Writer) -> str:
+        operands = word("number", out.expr(self.number)), word("threads", out.expr(self.threads))
+        return ptx(out, "named_arrive", "bar.arrive $number, $threads;", *operands)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WarpBarrier(Instruction):
+    """Orders the memory accesses of the lanes in `mask`, by default all."""
+
+    mask: Expr | None = None
+
+    def cuda(self, out: Writer) -> str:
+        return f"__syncwarp({out.expr(self.mask) if self.mask else ''});"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GridBarrier(Instruction):
+    """Waits for every thread of every block, and makes their writes visible. The launch must be cooperative."""
+
+    waits = True
+
+    def cuda(self, out: Writer) -> str:
+        return f"{out.helper('grid_sync', _GRID_SYNC)}();"
+
+
+_GRID_SYNC = """\
+// The driver gives each cooperative launch a word of its own. A round adds 2^31 to it in all, so it needs no reset.
+TW_INLINE void $NAME() {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        unsigned high, low, before, now;
+        asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));
+        const unsigned long long word = ((unsigned long long)high << 32 | low) + 4;
+        const bool first = blockIdx.x + blockIdx.y + blockIdx.z == 0;
+        const unsigned share = first ? 0x80000000u - (gridDim.x * gridDim.y * gridDim.z - 1) : 1;
+        asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(word), "r"(share) : "memory");
+        do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(word) : "memory");
+        while (((before ^ now) & 0x80000000u) == 0);
+    }
+    __syncthreads();
+}"""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ThreadExit(Instruction):
+    def cuda(self, out: Writer) -> str:
+        return "return;"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SetRegisters(Instruction):
+    """`setmaxnreg`: a warpgroup gives registers to the block's pool, or waits until it can take them."""
+
+    count: int
+    increase: bool
+
+    def cuda(self, out: Writer) -> str:
+        return f'asm volatile("setmaxnreg.{"inc" if self.increase else "dec"}.sync.aligned.u32 {self.count};");'

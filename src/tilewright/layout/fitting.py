@@ -1,0 +1,50 @@
+"""Finds the digits of a layout that is given as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.layout.digits import Digit, Layout
+
+Table = NDArray[np.int64]
+
+
+def tabulate(layout: Layout) -> list[Table]:
+    """For each axis, the index that each [thread, register] holds."""
+    threads, registers = np.array(layout.team)[:, None], np.arange(layout.register_count)[None, :]
+    return layout.element(threads, registers)
+
+
+def fit(shape: Sequence[int], table: Sequence[Table], first_thread: int = 0) -> Layout | None:
+    """The layout in which thread `t` holds the elements `table[axis][t, :]`, if there is one.
+
+    A row may name an element several times; the layout holds it once.
+    """
+    stacked = np.stack(np.broadcast_arrays(*table), axis=-1)
+    threads, registers = _digits(stacked[:, 0]), _digits(stacked[0, :])
+    if threads is None or registers is None:
+        return None
+    exact = Layout(tuple(shape), threads, registers, first_thread)
+    if not all((found == given).all() for found, given in zip(tabulate(exact), table)):
+        return None
+    layout = Layout(tuple(shape), threads, tuple(digit for digit in registers if digit.stride), first_thread)
+    return layout if layout.is_valid else None
+
+
+def _digits(steps: Table) -> tuple[Digit, ...] | None:
+    """Digits that would give these elements, one per row: each is the longest even run that divides the count."""
+    digits = []
+    while (count := len(steps)) > 1:
+        step = steps[1]
+        even = (steps == np.arange(count)[:, None] * step).all(axis=1)
+        run = count if even.all() else int(even.argmin())
+        extent = next((n for n in range(run, 1, -1) if count % n == 0), None)
+        if extent is None or np.count_nonzero(step) > 1:
+            return None
+        axis = int(np.abs(step).argmax())
+        digits.append(Digit(extent, axis, int(step[axis])))
+        steps = steps[::extent]
+    return tuple(digits)

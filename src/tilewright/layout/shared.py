@@ -1,0 +1,47 @@
+"""The swizzled layout of shared tiles, which TMA, `wgmma` and conflict-free `ldmatrix` all agree on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+CHUNK_BYTES = 16
+"""Swizzling moves whole chunks."""
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """Sees a buffer's row-major bytes as a stack of tiles, each of `rows` rows of `row_bytes`.
+
+    A tile is stored as column panels `swizzle_bytes` wide, one after another. Within each eight rows of a panel, a
+    chunk's number is XORed with the number of the 128-byte line it is in. Buffers without a layout are row-major.
+    """
+
+    rows: int
+    row_bytes: int
+    swizzle_bytes: int
+
+    @staticmethod
+    def widest(rows: int, row_bytes: int) -> SharedLayout | None:
+        """The layout with the widest panels that divide a row, if the tile can be swizzled at all."""
+        width = next((width for width in (128, 64, 32) if row_bytes % width == 0), None)
+        return SharedLayout(rows, row_bytes, width) if width and rows % 8 == 0 else None
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.rows * self.swizzle_bytes
+
+    @property
+    def alignment_bytes(self) -> int:
+        return 8 * self.swizzle_bytes
+
+    def offset(self, row_major: Any, unit_bytes: int, swizzled: bool = True) -> Any:
+        """Where an offset lands, both counted in units of at most a chunk. The hardware takes addresses unswizzled."""
+        per_row, per_panel_row = self.row_bytes // unit_bytes, self.swizzle_bytes // unit_bytes
+        per_chunk = CHUNK_BYTES // unit_bytes
+        line, column = row_major // per_row, row_major % per_row
+        tile, row, within = line // self.rows, line % self.rows, column % per_panel_row
+        if swizzled:
+            key = line // (128 // self.swizzle_bytes) % (self.swizzle_bytes // CHUNK_BYTES)
+            within = ((within // per_chunk) ^ key) * per_chunk + within % per_chunk
+        return tile * (self.rows * per_row) + (column // per_panel_row * self.rows + row) * per_panel_row + within

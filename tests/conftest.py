@@ -1,0 +1,19 @@
+import os
+import tempfile
+
+import pytest
+
+from tilewright.cuda import driver
+
+
+def pytest_configure(config):
+    # Workers inherit the folder, so they share compiled kernels with each other but not with earlier runs.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TILEWRIGHT_CACHE_DIR"] = folder.name
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (driver.available() and driver.device_count()):
+        pytest.skip("needs an NVIDIA GPU")
