@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from tilewright.cuda import discovery, driver
@@ -23,7 +24,7 @@ Kind = Literal["nvrtc", "nvcc"]
 # The variables that can change the answer.
 _SETTINGS = (
     *("TILEWRIGHT_NVRTC", "TILEWRIGHT_NVCC", "TILEWRIGHT_DRIVER", "TILEWRIGHT_TOOLKIT_DIR", "XDG_DATA_HOME"),
-    *("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "PATH", "NVCC_CCBIN", "CUDAHOSTCXX", "CXX"),
+    *("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH", "PATH", "LD_LIBRARY_PATH", "NVCC_CCBIN", "CUDAHOSTCXX", "CXX"),
 )
 _lock = threading.RLock()
 _libraries: dict[str, Nvrtc] = {}
@@ -58,6 +59,12 @@ def find_compiler(arch: Architecture | str, *, kind: Kind = "nvrtc", allow_unsup
         return _chosen[key]
 
 
+def forget_choices() -> None:
+    """Makes the next `find_compiler` search again, after a toolkit has come or gone."""
+    with _lock:
+        _chosen.clear()
+
+
 def _choose(arch: Architecture, kind: Kind, allow_unsupported_host: bool) -> Compiler:
     passed_over: list[Finding] = []
     for finding in survey(arch, kind, allow_unsupported_host):
@@ -90,8 +97,9 @@ def survey(arch: Architecture, kind: Kind = "nvrtc", allow_unsupported_host: boo
                     empty = False
                     yield Finding(place, path, problem=error.message + (f" ({error.fix})" if error.fix else ""))
                 continue
-            empty = False
+            empty = empty and os.sep not in path
             if os.path.realpath(compiler.path) not in seen:
+                empty = False
                 seen.add(os.path.realpath(compiler.path))
                 yield Finding(place, compiler.path, compiler, _misfit(compiler, arch, driver_version))
         if empty:
@@ -99,7 +107,13 @@ def survey(arch: Architecture, kind: Kind = "nvrtc", allow_unsupported_host: boo
 
 
 def _open(path: str, kind: Kind, allow_unsupported_host: bool) -> Compiler:
+    if kind == "nvcc":
+        from tilewright.cuda.nvcc import Nvcc  # few need it, and subprocess is slow to import
+
+        return Nvcc(path, allow_unsupported_host)
     with _lock:
+        # A toolkit's path leads to another file once it has been installed anew.
+        path = os.path.realpath(path) if Path(path).is_relative_to(discovery.toolkit_home()) else path
         if path not in _libraries:
             _libraries[path] = Nvrtc(path)
         return _libraries[path]
@@ -118,11 +132,12 @@ def _misfit(compiler: Compiler, arch: Architecture, driver_version: Version | No
     return None
 
 
-def install_advice(arch: Architecture, kind: Kind = "nvrtc") -> str:
-    """The command that brings the newest compiler that fits this GPU and this driver."""
+def install_advice(arch: Architecture, kind: Kind = "nvrtc", *, every_feature: bool = False) -> str:
+    """The command that brings a compiler that fits this GPU and this driver."""
     data = database()
     entry = data.capabilities[arch.capability]
     releases = [version for version in data.releases if entry.is_supported(version)]
+    releases = [version for version in releases if not every_feature or arch.limited_to(version) == arch]
     if not releases:
         return f"no CUDA release in the database builds {arch}"
     newest_major = driver.version()[0] if driver.installed() else releases[-1][0]

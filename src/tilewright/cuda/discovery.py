@@ -33,8 +33,8 @@ def toolkit_home() -> Path:
 
 
 def toolkit_folders() -> list[Path]:
-    """Newest first. An installation in progress has a name that starts with a dot."""
-    return _newest_first(toolkit_home().glob("cuda-*"))
+    """Newest first. An installation in progress is not among them."""
+    return _newest_first(filter(os.path.isdir, toolkit_home().glob("cuda-*")))
 
 
 def mapped_files(prefix: str) -> dict[str, list[range]]:
@@ -108,7 +108,9 @@ def nvrtc_places() -> Iterator[Place]:
     for name, where, roots in _roots():
         yield Place(name, where, _libraries(roots))
     names = [series.nvrtc_library for series in reversed(list(database().series.values()))]
-    yield Place("the loader path", ", ".join(names), tuple(names))
+    # By full path first: for a bare name the loader returns any copy that is open, even one that was passed over.
+    folders = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
+    yield Place("the loader path", ", ".join(names), (*_libraries(folders, [""]), *names))
     yield Place("the usual folders", "/usr/local/cuda*, /opt/cuda", _libraries(_usual_roots()))
 
 

@@ -22,7 +22,7 @@ from tilewright.cuda.libcuda import DriverError as DriverError
 from tilewright.cuda.libcuda import library
 from tilewright.diagnostics import ToolchainError
 
-INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE = 1, 201, 400
+NO_DEVICE, INVALID_CONTEXT, INVALID_HANDLE = 100, 201, 400
 
 
 def call(name: str, *arguments: object) -> None:

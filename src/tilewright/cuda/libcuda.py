@@ -84,6 +84,10 @@ class DriverError(ToolchainError):
     code = 0
 
 
+class NoDriver(ToolchainError):
+    """This machine has no NVIDIA driver."""
+
+
 class Library:
     """One driver library, and what has been made through it."""
 
@@ -97,7 +101,7 @@ class Library:
             if path != _DEFAULT:
                 fix = "correct or unset TILEWRIGHT_DRIVER"
                 raise ToolchainError(f"cannot load the driver that TILEWRIGHT_DRIVER names: {error}", fix=fix) from None
-            raise ToolchainError(
+            raise NoDriver(
                 f"no NVIDIA driver: looked for {path} on the loader path ({error})",
                 fix="install the NVIDIA driver (a container needs `--gpus all`), or pass host arrays, which need none",
             ) from None

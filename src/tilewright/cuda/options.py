@@ -1,4 +1,4 @@
-"""Reads compiler options as people write them for nvcc, and spells them for nvcc or NVRTC."""
+"""Reads compiler options as people write them for nvcc, and spells them for NVRTC."""
 
 from __future__ import annotations
 
@@ -59,15 +59,16 @@ _NVCC_ONLY = re.compile(
 def _words(options: Sequence[str]) -> Iterator[str]:
     for text in [options] if isinstance(options, str) else options:
         text = str(text).strip()
-        # One string may hold several options, but a path or a macro's value may hold spaces too.
-        several = re.search(r"\s-", text) or re.match(r"(-[DUI]|-[^DUI][\w-]*)\s", text)
-        if text.startswith("-") and several:
-            try:
-                yield from shlex.split(text)
-            except ValueError as error:
-                raise CompileError(f"cannot read the compiler options {text!r}: {error}") from None
-        elif text:
+        try:
+            words = shlex.split(text) if text.startswith("-") else [text] * bool(text)
+        except ValueError:  # an apostrophe in a path or a macro
+            words = [text]
+        # One string may hold several options, but a path or a macro's value may hold spaces and quotes too.
+        several = len(words) > 1 and re.match(r"--?[A-Za-z]", words[1])
+        if not several and re.match(r"-D\S|--define-macro=" + (r"|-I\S|--[\w-]+=" if len(words) > 1 else ""), text):
             yield text
+        else:
+            yield from words
 
 
 def _parse(options: Sequence[str]) -> Iterator[Option]:
@@ -88,7 +89,7 @@ def _parse(options: Sequence[str]) -> Iterator[Option]:
             raise CompileError(f"the compiler option {word!r} does not start with '-'")
 
 
-def _device_options(options: Sequence[str]) -> list[Option]:
+def device_options(options: Sequence[str]) -> list[Option]:
     """Without repeats, which NVRTC rejects, and with the defaults that every build needs."""
     kept: dict[object, Option] = {}
     for name, value in [("--std", "c++17"), ("--ptxas-options", "-v"), *_parse(options)]:
@@ -108,13 +109,6 @@ def _device_options(options: Sequence[str]) -> list[Option]:
 def for_nvrtc(options: Sequence[str]) -> list[str]:
     return [
         name if value is None else f"{name.replace('--system-include', '--include-path')}={value}"
-        for name, value in _device_options(options)
+        for name, value in device_options(options)
         if not _NVCC_ONLY.fullmatch(name)
     ]
-
-
-def for_nvcc(options: Sequence[str]) -> list[str]:
-    words = []
-    for name, value in _device_options(options):
-        words += [name] if value is None else ["-Xcudafe" if name == "--cudafe-options" else name, value]
-    return words
