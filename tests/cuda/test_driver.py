@@ -13,11 +13,12 @@ from tilewright.cuda.architecture import architecture
 from tilewright.cuda.compiler import find_compiler
 
 SOURCE = """
+__device__ int counters[3];
 struct __align__(64) Map { char bytes[128]; };
 extern "C" __global__ void __launch_bounds__(256) scale(float* x, const __grid_constant__ Map map, int n) {
   extern __shared__ float staged[];
   int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < n) { staged[threadIdx.x] = x[i]; x[i] = staged[threadIdx.x] * map.bytes[0]; }
+  if (i < n) { staged[threadIdx.x] = x[i]; x[i] = staged[threadIdx.x] * map.bytes[0] + counters[1]; }
 }
 """
 MAP = bytes(range(3, 131))
@@ -51,7 +52,7 @@ def test_two_devices_of_different_architecture(fake_driver):
     assert (ampere.architecture.name, hopper.architecture.name) == ("sm_86", "sm_90a")
     assert (hopper.name, hopper.sm_count) == ("Stand-in 9.0", 132)
     with pytest.raises(TilewrightError, match="CUDA_ERROR_NO_BINARY_FOR_GPU"):
-        ampere.load(cubin("sm_90a"))
+        ampere.load(cubin("sm_90"))
     with pytest.raises(TilewrightError, match="no GPU 2: this process sees 2"):
         driver.Device(2)
 
@@ -68,7 +69,7 @@ def test_the_callers_context_comes_back_even_after_a_failure(fake_driver):
 
 def test_a_launch_carries_its_shape_attributes_and_parameters(fake_driver):
     gpu = fake_driver()
-    kernel = driver.Device(0).load(cubin("sm_90a")).function("scale")
+    kernel = driver.Device(0).load(cubin("sm_90")).function("scale")
     config = driver.launch_config((4, 2), (256,), 200_000, 2**40 + 8, cooperative=True, cluster=(2,))
     in_new_thread(lambda: kernel.launch(config, ctypes.c_uint64(2**41), MAP, ctypes.c_int(-7)))
     (launch,) = gpu.launches
@@ -88,7 +89,7 @@ def test_a_launch_carries_its_shape_attributes_and_parameters(fake_driver):
 
 def test_the_raw_function_takes_a_packed_buffer_at_the_cubins_offsets(fake_driver):
     gpu = fake_driver()
-    kernel = driver.Device(0).load(cubin("sm_90a")).function("scale")
+    kernel = driver.Device(0).load(cubin("sm_90")).function("scale")
     launch = driver.function("cuLaunchKernelEx")
     assert launch.argtypes is None
 
@@ -117,6 +118,9 @@ def check_memory_and_events(device):
     assert driver.pointer_attributes(np.zeros(4).ctypes.data) is None
     assert not device.is_capturing(0)
     assert device.allocate(0) == 0
+    module = device.load(cubin("sm_{}{}".format(*device.capability)))
+    assert device.read(*module.variable("counters")) == bytes(12)
+    module.unload()
     device.free(first)
     device.free(second, stream=0)
 

@@ -274,6 +274,18 @@ int cuModuleGetFunction(Function **out, Module *module, const char *name) {
   }
   return 0;
 }
+int cuModuleGetGlobal_v2(char **address, size_t *size, Module *module, const char *name) { /* always starts as zeros */
+  ENTER(IN_CONTEXT);
+  Elf64_Shdr *table = section(module->image, ".symtab", ""), *names = section(module->image, ".strtab", "");
+  Elf64_Sym *symbol = (Elf64_Sym *)(module->image + table->sh_offset), *end = symbol + table->sh_size / sizeof *symbol;
+  while (symbol < end && strcmp(module->image + names->sh_offset + symbol->st_name, name)) symbol++;
+  REQUIRE(symbol < end, NOT_FOUND);
+  if (!holder((char *)symbol->st_value, 1)) {
+    symbol->st_value = (uintptr_t)calloc(1, symbol->st_size);
+    fake_adopt((char *)symbol->st_value, symbol->st_size, CURRENT - devices, 0);
+  }
+  return *address = (char *)symbol->st_value, *size = symbol->st_size, 0;
+}
 int cuFuncGetParamInfo(Function *f, size_t index, size_t *offset, size_t *size) {
   ENTER(AFTER_INIT);
   REQUIRE(index < (size_t)f->count, INVALID_VALUE);

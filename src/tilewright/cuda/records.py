@@ -132,7 +132,7 @@ def _exactly(kind: type, wanted: str) -> Callable[[Any], Any]:
     def read(value: Any) -> Any:
         if type(value) is not kind:
             raise ConfigurationError(f"{value!r} is not {wanted}")
-        return value
+        return value.strip() if isinstance(value, str) else value
 
     return read
 

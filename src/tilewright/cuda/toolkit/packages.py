@@ -58,7 +58,8 @@ def resolve(
         manifest = given if isinstance(given, Mapping) else read_json(Path(given))
         if not isinstance(manifest, Mapping) or not any(isinstance(entry, Mapping) for entry in manifest.values()):
             raise ConfigurationError("this is not a redistrib manifest: it lists no components")
-        product, label = str(manifest.get("release_product") or "cuda"), manifest.get("release_label")
+        product = str(manifest.get("release_product") or "cuda").strip().lower()
+        label = manifest.get("release_label")
         if product == "cuda" and label and parse_version(label) != configuration.release.version:
             faults.append(f"the manifest describes CUDA {label}, not {configuration.release}")
         entries |= {name: (product, entry) for name, entry in manifest.items() if isinstance(entry, Mapping)}
