@@ -1,0 +1,1 @@
+"""Ready kernels, written in the language with no private hooks."""

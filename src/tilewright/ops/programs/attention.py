@@ -1,0 +1,111 @@
+"""Flash attention: softmax(Q K^T) V, one tile of keys at a time, with a running maximum and sum."""
+
+import tilewright
+import tilewright.language as T
+
+from .attention_problem import LOG2_E
+
+FAST_MATH = {tilewright.PassConfigKey.TL_ENABLE_FAST_MATH: True}
+BY_ROWS = T.GemmWarpPolicy.FullRow
+
+# The running maximum starts finite and the sum is kept above zero, so that a row which sees no key gives 0, not NaN.
+LOWEST, TINY = -1e30, 1e-30
+
+
+@T.macro
+def online_softmax(scores, weights, acc, peak, total, scale):
+    """Turns a tile of scores into weights, and rescales `acc` and `total` to the new `peak`."""
+    rows, keys = scores.shape
+    previous = T.alloc_fragment((rows,), "float32")
+    rescale = T.alloc_fragment((rows,), "float32")
+    tile_total = T.alloc_fragment((rows,), "float32")
+
+    T.copy(peak, previous)
+    T.reduce_max(scores, peak, dim=1, clear=False)
+    for i in T.Parallel(rows):
+        rescale[i] = T.exp2((previous[i] - peak[i]) * scale)
+    for i, j in T.Parallel(rows, keys):
+        scores[i, j] = T.exp2(scores[i, j] * scale - peak[i] * scale)
+    T.reduce_sum(scores, tile_total, dim=1)
+    for i in T.Parallel(rows):
+        total[i] = total[i] * rescale[i] + tile_total[i]
+    T.copy(scores, weights)
+    for i, j in T.Parallel(rows, acc.shape[1]):
+        acc[i, j] *= rescale[i]
+
+
+@tilewright.jit(pass_configs=FAST_MATH)
+def attention(problem, keep_lse=False, block_m=128, block_n=128, stages=2, threads=256):
+    """`lse` receives log2 of each row's sum of exponentials. It and the starts of packed sequences may be None."""
+    p = problem.symbolic()
+    dim, dtype = p.dim, p.dtype
+    scale = (p.softcap or p.score_scale) * LOG2_E
+    masked = p.needs_mask(block_n)
+
+    @T.prim_func
+    def attention(
+        Q: T.Tensor(p.q_shape, dtype),
+        K: T.Tensor(p.kv_shape, dtype),
+        V: T.Tensor(p.kv_shape, dtype),
+        Out: T.Tensor(p.q_shape, dtype),
+        lse: T.Tensor(p.row_shape, "float32"),
+        q_starts: T.Tensor((p.batch + 1,), "int32"),
+        k_starts: T.Tensor((p.batch + 1,), "int32"),
+    ):
+        with T.Kernel(T.ceildiv(p.longest or p.seq_q, block_m), p.heads, p.batch, threads=threads) as (bx, head, b):
+            q = T.alloc_shared((block_m, dim), dtype)
+            k = T.alloc_shared((block_n, dim), dtype)
+            v = T.alloc_shared((block_n, dim), dtype)
+            out = T.alloc_shared((block_m, dim), dtype)
+            scores = T.alloc_fragment((block_m, block_n), "float32")
+            weights = T.alloc_fragment((block_m, block_n), dtype)
+            acc = T.alloc_fragment((block_m, dim), "float32")
+            peak = T.alloc_fragment((block_m,), "float32")
+            total = T.alloc_fragment((block_m,), "float32")
+
+            q_first, q_length = p.span(q_starts, b, p.seq_q)
+            k_first, k_length = p.span(k_starts, b, p.seq_k)
+            row = bx * block_m
+            place = row + (k_length - q_length)
+            first, end = p.key_tiles(place, block_m, k_length, block_n)
+            stop = T.if_then_else(row < q_length, end, 0) if p.packed else end
+
+            T.copy(p.rows(Q, b, head, q_first + row, block_m), q)
+            T.clear(acc)
+            T.clear(total)
+            T.fill(peak, LOWEST)
+            for tile in T.Pipelined(first, stop, num_stages=stages):
+                T.copy(p.rows(K, b, head // p.group, k_first + tile * block_n, block_n), k)
+                if masked and not p.softcap:
+                    for i, j in T.Parallel(block_m, block_n):
+                        seen = p.sees(place + i, tile * block_n + j, k_length)
+                        scores[i, j] = T.if_then_else(seen, 0, -T.infinity("float32"))
+                else:
+                    T.clear(scores)
+                T.gemm(q, k, scores, transpose_B=True, policy=BY_ROWS)
+                if p.softcap:
+                    for i, j in T.Parallel(block_m, block_n):
+                        scores[i, j] = T.tanh(scores[i, j] * (p.score_scale / p.softcap))
+                    if masked:
+                        for i, j in T.Parallel(block_m, block_n):
+                            seen = p.sees(place + i, tile * block_n + j, k_length)
+                            scores[i, j] = T.if_then_else(seen, scores[i, j], -T.infinity("float32"))
+                online_softmax(scores, weights, acc, peak, total, scale)
+                T.copy(p.rows(V, b, head // p.group, k_first + tile * block_n, block_n), v)
+                T.gemm(weights, v, acc, policy=BY_ROWS)
+
+            for i, j in T.Parallel(block_m, dim):
+                acc[i, j] /= T.max(total[i], TINY)
+            T.copy(acc, out)
+            if p.packed:
+                for i, j in T.Parallel(block_m, dim):
+                    if row + i < q_length:
+                        Out[p.at(b, head, q_first + row + i, j)] = out[i, j]
+            else:
+                T.copy(out, p.rows(Out, b, head, row, block_m))
+            if keep_lse:
+                for i in T.Parallel(block_m):
+                    if row + i < q_length:
+                        lse[0 if p.packed else b, head, q_first + row + i] = T.log2(total[i]) + peak[i] * scale
+
+    return attention

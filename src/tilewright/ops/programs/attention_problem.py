@@ -1,0 +1,96 @@
+"""What the attention programs share: the tensors' shapes, and which keys a query sees."""
+
+import math
+from dataclasses import dataclass, replace
+
+import tilewright.language as T
+
+LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """Sizes and options of one attention. `batch`, `seq_q` and `seq_k` may be None, to be read at each call."""
+
+    batch: int | None
+    heads: int
+    kv_heads: int
+    seq_q: int | None
+    seq_k: int | None
+    dim: int
+    dtype: str = "bfloat16"
+    layout: str = "bhsd"
+    """The order of a tensor's dimensions: "bhsd" or "bshd"."""
+    causal: bool = False
+    """A query sees no key after its own place. The last query's place is that of the last key."""
+    window: int | None = None
+    """A query sees no key this many places or more before its own."""
+    scale: float | None = None
+    softcap: float | None = None
+    longest: int | None = None
+    """If given, `batch` sequences of up to this length lie end to end, in tensors whose batch extent is 1."""
+
+    def symbolic(self):
+        names = [name for name in ("batch", "seq_q", "seq_k") if getattr(self, name) is None]
+        return replace(self, **{name: T.dynamic(name) for name in names})
+
+    @property
+    def packed(self):
+        return self.longest is not None
+
+    @property
+    def group(self):
+        return self.heads // self.kv_heads
+
+    @property
+    def score_scale(self):
+        return self.scale or self.dim**-0.5
+
+    @property
+    def q_shape(self):
+        return self.ordered(self.seq_q, self.heads)
+
+    @property
+    def kv_shape(self):
+        return self.ordered(self.seq_k, self.kv_heads)
+
+    @property
+    def row_shape(self):
+        """The shape of a tensor with one number for each query."""
+        return (self.q_shape[0], self.heads, self.seq_q)
+
+    def ordered(self, seq, heads):
+        batch = 1 if self.packed else self.batch
+        return (batch, seq, heads, self.dim) if self.layout == "bshd" else (batch, heads, seq, self.dim)
+
+    def at(self, batch, head, row, column):
+        """The index of an element, or with slices of a tile."""
+        batch = 0 if self.packed else batch
+        return (batch, row, head, column) if self.layout == "bshd" else (batch, head, row, column)
+
+    def rows(self, tensor, batch, head, first, count):
+        return tensor[self.at(batch, head, slice(first, first + count), slice(0, self.dim))]
+
+    def span(self, starts, batch, seq):
+        """The first row and the length of a sequence."""
+        return (starts[batch], starts[batch + 1] - starts[batch]) if self.packed else (0, seq)
+
+    def needs_mask(self, block_n):
+        whole_tiles = isinstance(self.seq_k, int) and self.seq_k % block_n == 0 and not self.packed
+        return self.causal or self.window is not None or not whole_tiles
+
+    def sees(self, place, key, length):
+        """Whether the query at `place` sees `key`, of `length` keys."""
+        seen = key <= place if self.causal else key < length
+        return seen if self.window is None else T.And(seen, key > place - self.window)
+
+    def key_tiles(self, place, block_m, length, block_n):
+        """The range of key tiles that `block_m` queries from `place` on can see."""
+        first = 0 if self.window is None else T.max(place - self.window + 1, 0) // block_n
+        return first, T.ceildiv(T.min(place + block_m, length) if self.causal else length, block_n)
+
+    def query_tiles(self, key, block_n, shift, length, block_m):
+        """The range of query tiles that can see `block_n` keys from `key` on. Query 0 has the place `shift`."""
+        first = T.max(key - shift, 0) // block_m if self.causal else 0
+        end = length if self.window is None else T.min(key + block_n - 1 + self.window - shift, length)
+        return first, T.ceildiv(end, block_m)

@@ -1,0 +1,97 @@
+"""Softmax along rows, and its gradient. A row that fits one tile is read once, and a longer one twice."""
+
+import tilewright
+import tilewright.language as T
+
+FAST_MATH = {tilewright.PassConfigKey.TL_ENABLE_FAST_MATH: True}
+
+
+@tilewright.jit(pass_configs=FAST_MATH)
+def softmax(rows, cols, dtype="bfloat16", block_rows=1, threads=256):
+    """Holds whole rows in registers. `rows` may be None."""
+    rows = T.dynamic("rows") if rows is None else rows
+
+    @T.prim_func
+    def softmax(X: T.Tensor((rows, cols), dtype), Y: T.Tensor((rows, cols), dtype)):
+        with T.Kernel(T.ceildiv(rows, block_rows), threads=threads) as block:
+            x = T.alloc_fragment((block_rows, cols), "float32")
+            peak = T.alloc_fragment((block_rows,), "float32")
+            total = T.alloc_fragment((block_rows,), "float32")
+
+            T.copy(X[block * block_rows, 0], x)
+            T.reduce_max(x, peak, dim=1)
+            for i, j in T.Parallel(block_rows, cols):
+                x[i, j] = T.exp(x[i, j] - peak[i])
+            T.reduce_sum(x, total, dim=1)
+            for i, j in T.Parallel(block_rows, cols):
+                x[i, j] /= total[i]
+            T.copy(x, Y[block * block_rows, 0])
+
+    return softmax
+
+
+@tilewright.jit(pass_configs=FAST_MATH)
+def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512):
+    """Walks each row twice: for its maximum and sum, then to write it. `rows` may be None."""
+    rows = T.dynamic("rows") if rows is None else rows
+
+    @T.prim_func
+    def long_softmax(X: T.Tensor((rows, cols), dtype), Y: T.Tensor((rows, cols), dtype)):
+        with T.Kernel(rows, threads=threads) as row:
+            x = T.alloc_fragment((block_cols,), "float32")
+            peak = T.alloc_fragment((1,), "float32")
+            previous = T.alloc_fragment((1,), "float32")
+            total = T.alloc_fragment((1,), "float32")
+
+            T.fill(peak, -T.max_value("float32"))  # finite, so that a stretch of masked entries gives no NaN
+            T.clear(total)
+            for tile in T.serial(T.ceildiv(cols, block_cols)):
+                T.copy(X[row, tile * block_cols], x)
+                for j in T.Parallel(block_cols):
+                    x[j] = T.if_then_else(tile * block_cols + j < cols, x[j], -T.infinity("float32"))
+                T.copy(peak, previous)
+                T.reduce_max(x, peak, dim=0, clear=False)
+                for j in T.Parallel(block_cols):
+                    x[j] = T.exp(x[j] - peak[0])
+                total[0] *= T.exp(previous[0] - peak[0])
+                T.reduce_sum(x, total, dim=0, clear=False)
+            for tile in T.serial(T.ceildiv(cols, block_cols)):
+                for j in T.Parallel(block_cols):
+                    Y[row, tile * block_cols + j] = T.exp(X[row, tile * block_cols + j] - peak[0]) / total[0]
+
+    return long_softmax
+
+
+@tilewright.jit
+def softmax_backward(rows, cols, dtype="bfloat16", block_rows=1, block_cols=8192, threads=256):
+    """dX = Y * (dY - sum(Y * dY)). `rows` may be None."""
+    rows = T.dynamic("rows") if rows is None else rows
+    block_cols = min(block_cols, cols)
+    tiles = -(-cols // block_cols)
+
+    @T.prim_func
+    def softmax_backward(
+        Y: T.Tensor((rows, cols), dtype), dY: T.Tensor((rows, cols), dtype), dX: T.Tensor((rows, cols), dtype)
+    ):
+        with T.Kernel(T.ceildiv(rows, block_rows), threads=threads) as block:
+            y = T.alloc_fragment((block_rows, block_cols), dtype)
+            dy = T.alloc_fragment((block_rows, block_cols), dtype)
+            product = T.alloc_fragment((block_rows, block_cols), "float32")
+            total = T.alloc_fragment((block_rows,), "float32")
+
+            T.clear(total)
+            for tile in T.serial(tiles):
+                T.copy(Y[block * block_rows, tile * block_cols], y)
+                T.copy(dY[block * block_rows, tile * block_cols], dy)
+                for i, j in T.Parallel(block_rows, block_cols):
+                    product[i, j] = T.cast(y[i, j], "float32") * dy[i, j]
+                T.reduce_sum(product, total, dim=1, clear=False)
+            for tile in T.serial(tiles):
+                if tiles > 1:
+                    T.copy(Y[block * block_rows, tile * block_cols], y)
+                    T.copy(dY[block * block_rows, tile * block_cols], dy)
+                for i, j in T.Parallel(block_rows, block_cols):
+                    dy[i, j] = y[i, j] * (dy[i, j] - total[i])
+                T.copy(dy, dX[block * block_rows, tile * block_cols])
+
+    return softmax_backward
