@@ -52,7 +52,7 @@ def attention(problem, keep_lse=False, block_m=128, block_n=128, stages=2, threa
         q_starts: T.Tensor((p.batch + 1,), "int32"),
         k_starts: T.Tensor((p.batch + 1,), "int32"),
     ):
-        with T.Kernel(T.ceildiv(p.longest or p.seq_q, block_m), p.heads, p.batch, threads=threads) as (bx, head, b):
+        with T.Kernel(T.ceildiv(p.longest_q, block_m), p.heads, p.batch, threads=threads) as (bx, head, b):
             q = T.alloc_shared((block_m, dim), dtype)
             k = T.alloc_shared((block_n, dim), dtype)
             v = T.alloc_shared((block_n, dim), dtype)

@@ -69,7 +69,7 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
                 for i, j in T.Parallel(ROWS, dim):
                     dQ_sum[p.at(b, head, bx * ROWS + i, j)] = 0
 
-        with T.Kernel(T.ceildiv(p.longest or p.seq_k, block_n), p.kv_heads, p.batch, threads=threads) as (bx, kv, b):
+        with T.Kernel(T.ceildiv(p.longest_k, block_n), p.kv_heads, p.batch, threads=threads) as (bx, kv, b):
             k = T.alloc_shared((block_n, dim), dtype)
             v = T.alloc_shared((block_n, dim), dtype)
             q = T.alloc_shared((block_m, dim), dtype)
@@ -98,13 +98,13 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
             T.clear(dk)
             T.clear(dv)
             for member in T.serial(p.group):
-                head = kv * p.group + member
+                q_head = kv * p.group + member
                 for tile in T.Pipelined(first, stop, num_stages=stages):
                     row = tile * block_m
-                    T.copy(p.rows(Q, b, head, q_first + row, block_m), q)
-                    T.copy(p.rows(dOut, b, head, q_first + row, block_m), do)
-                    T.copy(lse[0 if p.packed else b, head, q_first + row], row_lse)
-                    T.copy(delta[0 if p.packed else b, head, q_first + row], row_delta)
+                    T.copy(p.rows(Q, b, q_head, q_first + row, block_m), q)
+                    T.copy(p.rows(dOut, b, q_head, q_first + row, block_m), do)
+                    T.copy(lse[0 if p.packed else b, q_head, q_first + row], row_lse)
+                    T.copy(delta[0 if p.packed else b, q_head, q_first + row], row_delta)
                     T.gemm(k, q, scores, transpose_B=True, policy=BY_ROWS, clear_accum=True)
                     T.gemm(v, do, d_weights, transpose_B=True, policy=BY_ROWS, clear_accum=True)
                     for i, j in T.Parallel(block_n, block_m):
@@ -118,7 +118,7 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
                     if not deterministic:
                         T.copy(d_scores, d_scores_shared)
                         T.gemm(d_scores_shared, k, dq, transpose_A=True, clear_accum=True)
-                        T.atomic_add(p.rows(dQ_sum, b, head, q_first + row, block_m), dq)
+                        T.atomic_add(p.rows(dQ_sum, b, q_head, q_first + row, block_m), dq)
 
             for i, j in T.Parallel(block_n, dim):
                 dk[i, j] *= p.score_scale
@@ -128,7 +128,7 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
             store(p, dv, dv_out, dV, b, kv, k_first, key, k_length)
 
         if deterministic:
-            with T.Kernel(T.ceildiv(p.longest or p.seq_q, block_n), p.heads, p.batch, threads=threads) as (bx, head, b):
+            with T.Kernel(T.ceildiv(p.longest_q, block_n), p.heads, p.batch, threads=threads) as (bx, head, b):
                 queries, keys = block_n, block_m
                 q = T.alloc_shared((queries, dim), dtype)
                 do = T.alloc_shared((queries, dim), dtype)

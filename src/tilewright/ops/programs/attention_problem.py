@@ -39,6 +39,14 @@ class AttentionProblem:
         return self.longest is not None
 
     @property
+    def longest_q(self):
+        return self.longest if self.packed else self.seq_q
+
+    @property
+    def longest_k(self):
+        return self.longest if self.packed else self.seq_k
+
+    @property
     def group(self):
         return self.heads // self.kv_heads
 

@@ -1,0 +1,20 @@
+"""The suites by name. Each is a function that lists cases, and imports no compiler until a candidate is prepared."""
+
+from benchmarks.suites import attention, gemm, grid, memory, startup
+
+SUITES = {
+    "gemm": gemm.shapes,
+    "fp8": gemm.fp8,
+    "gemm-sweep": gemm.sweep,
+    "attention": attention.forward,
+    "attention-variants": attention.variants,
+    "attention-sweep": attention.sweep,
+    "attention-backward": attention.backward,
+    "rms-norm": memory.rms_norm,
+    "rows": memory.rows,
+    "loops": memory.loops,
+    "grid": grid.cases,
+    "launch": startup.launch,
+    "compile": startup.compiles,
+}
+DEFAULT = ["gemm", "fp8", "attention", "rms-norm"]

@@ -1,0 +1,57 @@
+"""Clocks. Each gives the median seconds of one call, over a burst of about `burst` seconds."""
+
+import statistics
+import time
+from functools import cache
+
+import torch
+
+FLUSH_BYTES = 256 << 20
+HOST_CALLS = 200  # few enough that the launch queue never fills, which would make the host wait for the GPU
+
+
+def wait(device):
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize()
+
+
+@cache
+def _flusher():
+    return torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+
+
+def _flushed_launches(call, count):
+    """Each launch's time and the time of all. The flush also hides the host's part of a launch."""
+    flusher = _flusher()
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
+    began = time.perf_counter()
+    for start, end in events:
+        flusher.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e-3 for start, end in events], time.perf_counter() - began
+
+
+def on_device(call, device, burst):
+    """The GPU's time, with L2 flushed before each launch. On the CPU, where the suite is tested, the wall time."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        call()
+        return time.perf_counter() - began
+    time.sleep(3 * burst)  # a card that never rests meets its power limit and slows down
+    _, two = _flushed_launches(call, 2)
+    return statistics.median(_flushed_launches(call, max(3, round(2 * burst / two)))[0])
+
+
+def on_host(call, device, burst):
+    """The host's time to issue a call, without waiting for it."""
+    samples, deadline = [], time.perf_counter() + burst
+    while not samples or time.perf_counter() < deadline:
+        began = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call()
+        samples.append((time.perf_counter() - began) / HOST_CALLS)
+        wait(device)
+    return statistics.median(samples)
