@@ -12,6 +12,7 @@ from tilewright.ir.buffers import Scope
 from tilewright.ir.expr import Address, Element, Expr, Load, Var
 from tilewright.isa import scalar
 from tilewright.isa.base import Instruction, Writer, ptx, registers, wide
+from tilewright.isa.machine import Machine
 
 Order = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 
@@ -98,6 +99,11 @@ class Atomic(Instruction):
             *fence,
         ]
 
+    def simulate(self, machine: Machine) -> None:
+        old = machine.update(self.target, self.operator, machine.value(self.value), self.order, self.result is not None)
+        if self.result is not None:
+            machine.define(self.result, old)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class VectorAtomicAdd(Instruction):
@@ -120,3 +126,6 @@ class VectorAtomicAdd(Instruction):
             wide("to", f"__cvta_generic_to_global({out.pointer(self.target)})"),
             registers(out, "from", self.source, count),
         )
+
+    def simulate(self, machine: Machine) -> None:
+        machine.add_vector(self.target, machine.read(self.source, self.size_bytes, 4))

@@ -11,6 +11,7 @@ from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.expr import Element, Expr, Var
 from tilewright.ir.program import TensorMap
 from tilewright.ir.statements import Stmt
+from tilewright.isa.machine import Machine, Waits
 
 WARP, WARPGROUP = 32, 128
 
@@ -51,6 +52,10 @@ class Instruction(Stmt):
     """Whether it may wait for threads of other warps."""
 
     def cuda(self, out: Writer) -> str:
+        raise NotImplementedError
+
+    def simulate(self, machine: Machine) -> Waits:
+        """Does what the hardware would. One that may have to wait returns its reasons, one after another."""
         raise NotImplementedError
 
 

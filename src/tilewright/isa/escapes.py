@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.diagnostics import ExecutionError
 from tilewright.ir.arithmetic import cast
 from tilewright.ir.buffers import Buffer
 from tilewright.ir.dtypes import FLOAT64, INT64, UINT64
-from tilewright.ir.expr import Address, Expr, Var
+from tilewright.ir.expr import Address, Const, Expr, Op, Var
+from tilewright.ir.operators import COMPARISONS
 from tilewright.isa.base import Instruction, Writer
+from tilewright.isa.machine import Machine, np
 
 
 def c_string(text: str) -> str:
@@ -35,6 +38,15 @@ class Print(Instruction):
             values.append(f"({out.type(wide)})({out.expr(cast(part, wide))})")
         return f"printf({', '.join([c_string(pattern + chr(10)), *values])});"
 
+    def simulate(self, machine: Machine) -> None:
+        columns = machine.active(*(part if isinstance(part, str) else machine.value(part) for part in self.parts))
+        forms = [
+            str if isinstance(part, str) else (lambda x: f"{float(x):g}") if part.dtype.is_float else int
+            for part in self.parts
+        ]
+        for line in zip(*columns):
+            print(*(form(value) for form, value in zip(forms, line)), sep="")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Assert(Instruction):
@@ -47,6 +59,19 @@ class Assert(Instruction):
         file, line = (self.at.file, self.at.line) if self.at else ("", 0)
         fail = f'__assertfail({c_string(self.message or "device assertion")}, {c_string(file)}, {line}, "kernel", 1)'
         return f"if (!({out.expr(self.condition)})) {fail};"
+
+    def simulate(self, machine: Machine) -> None:
+        holds = machine.value(self.condition)
+        if np.all(holds):
+            return
+        compared = self.condition.args if isinstance(self.condition, Op) and self.condition.name in COMPARISONS else ()
+        shown = [side for side in compared if not isinstance(side, Const)]
+        passed, threads, *values = machine.active(holds, machine.threads, *map(machine.value, shown))
+        if not passed.all():
+            first = passed.argmin()
+            facts = "".join(f"; {side!r} is {value[first]}" for side, value in zip(shown, values))
+            message = self.message or "device assertion"
+            raise ExecutionError(f"assertion failed in thread {threads[first]} of {machine.where()}: {message}{facts}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,3 +94,22 @@ class Extern(Instruction):
     def cuda(self, out: Writer) -> str:
         operands = (c_string(operand) if isinstance(operand, str) else out.expr(operand) for operand in self.operands)
         return out.define(self.result, f"{self.function}({', '.join(operands)})")
+
+    def simulate(self, machine: Machine) -> None:
+        raise ExecutionError(
+            f"the interpreter cannot call the CUDA function {self.function!r}",
+            fix="run this kernel on a GPU, or write the call with the language's own operations",
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Breakpoint(Instruction):
+    """Opens the debugger when the interpreter gets here in the `block` with these indices; missing ones are 0."""
+
+    block: tuple[int, ...] = ()
+
+    def cuda(self, out: Writer) -> str:
+        return "// A breakpoint, for the interpreter."
+
+    def simulate(self, machine: Machine) -> None:
+        machine.debug(self.block)

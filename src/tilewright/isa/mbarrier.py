@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.ir.expr import Address, Expr
 from tilewright.isa.base import Instruction, Operand, Writer, ptx, word
+from tilewright.isa.machine import Machine, Waits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +27,9 @@ class MbarrierInit(MbarrierInstruction):
         text = "mbarrier.init.shared.b64 [$bar], $count;"
         return ptx(out, "mbarrier_init", text, self._barrier(out), word("count", str(self.count)))
 
+    def simulate(self, machine: Machine) -> None:
+        machine.init_mbarrier(self.barrier, self.count)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MbarrierInitFence(Instruction):
@@ -33,6 +37,9 @@ class MbarrierInitFence(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return ptx(out, "mbarrier_init_fence", "fence.mbarrier_init.release.cluster;")
+
+    def simulate(self, machine: Machine) -> None:
+        """Within one block, the barrier that follows it is enough."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +49,10 @@ class MbarrierArrive(MbarrierInstruction):
     def cuda(self, out: Writer) -> str:
         text = "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [$bar]; }"
         return ptx(out, "mbarrier_arrive", text, self._barrier(out))
+
+    def simulate(self, machine: Machine) -> None:
+        for barrier, _, threads in machine.mbarriers(self.barrier):
+            barrier.arrive(threads)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +69,12 @@ class MbarrierExpect(MbarrierInstruction):
             return ptx(out, "mbarrier_expect_and_arrive", text, *operands)
         return ptx(out, "mbarrier_expect", "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$bar], $bytes;", *operands)
 
+    def simulate(self, machine: Machine) -> None:
+        for barrier, size_bytes, threads in machine.mbarriers(self.barrier, machine.value(self.size_bytes)):
+            barrier.expect(size_bytes * len(threads))
+            if self.arrive:
+                barrier.arrive(threads)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MbarrierWait(MbarrierInstruction):
@@ -72,6 +89,10 @@ class MbarrierWait(MbarrierInstruction):
         text = f"{{ .reg .pred p; W: mbarrier.{poll}.parity.shared.b64 p, [$bar], $parity; @!p bra W; }}"
         return ptx(out, "mbarrier_wait", text, self._barrier(out), word("parity", out.expr(self.parity)))
 
+    def simulate(self, machine: Machine) -> Waits:
+        for barrier, parity, threads in machine.mbarriers(self.barrier, machine.value(self.parity)):
+            yield from barrier.wait(parity & 1, threads)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AsyncArrive(MbarrierInstruction):
@@ -79,3 +100,6 @@ class AsyncArrive(MbarrierInstruction):
 
     def cuda(self, out: Writer) -> str:
         return ptx(out, "cp_async_arrive", "cp.async.mbarrier.arrive.noinc.shared.b64 [$bar];", self._barrier(out))
+
+    def simulate(self, machine: Machine) -> None:
+        machine.arrive_after_copies(self.barrier)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from tilewright.ir.arithmetic import TRUE
-from tilewright.ir.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16
+from tilewright.ir.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32
 from tilewright.ir.expr import Address, Expr
-from tilewright.isa.base import Instruction, Writer, ptx, registers, wide, word
+from tilewright.isa.base import WARP, Instruction, Writer, ptx, registers, wide, word
+from tilewright.isa.machine import CHUNK_BYTES, Machine, meaning, np
 
 _VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
@@ -27,6 +30,10 @@ class VectorMove(Instruction):
         vector = _VECTOR_TYPES[self.size_bytes]
         value = f"*(const {vector}*){out.pointer(self.source)}" if self.source else "{}"
         return f"*({vector}*){out.pointer(self.target)} = {value};"
+
+    def simulate(self, machine: Machine) -> None:
+        size = self.size_bytes
+        machine.write(self.target, machine.read(self.source, size, size) if self.source else np.zeros(size, "u1"), size)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +62,11 @@ class ConvertPair(Instruction):
         )
         return f"{function}({out.pointer(self.target)}, {out.expr(self.low)}, {out.expr(self.high)});"
 
+    def simulate(self, machine: Machine) -> None:
+        dtype = self.target.buffer.dtype
+        pair = np.stack(np.broadcast_arrays(machine.value(self.low), machine.value(self.high)), axis=-1)
+        machine.write(self.target, meaning.convert(pair, FLOAT32, dtype).view(np.uint8), 2 * dtype.bytes)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LoadMatrix(Instruction):
@@ -81,6 +93,15 @@ class LoadMatrix(Instruction):
             word("row", out.shared_address(self.source)),
         )
 
+    def simulate(self, machine: Machine) -> None:
+        machine.require_warps("ldmatrix")
+        gives_row = machine.threads % WARP < 8 * self.count
+        rows = machine.read(self.source, CHUNK_BYTES, CHUNK_BYTES, only=gives_row, by_warp=True)
+        lanes = rows.shape[:-1]
+        halves = rows.view(np.uint16).reshape(*lanes[:-1], -1, WARP * 8)
+        held = halves.take(_matrix_places(self.count, self.transposed), axis=-1)
+        machine.write(self.target, held.reshape(*lanes, -1).view(np.uint8), 4)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StoreMatrix(Instruction):
@@ -103,6 +124,15 @@ class StoreMatrix(Instruction):
             word("row", out.shared_address(self.target)),
             registers(out, "from", self.source, self.count),
         )
+
+    def simulate(self, machine: Machine) -> None:
+        machine.require_warps("stmatrix")
+        held = machine.read(self.source, 4 * self.count, 4)
+        lanes = held.shape[:-1]
+        halves = np.zeros((*lanes[:-1], lanes[-1] // WARP, WARP * 8), np.uint16)
+        halves[..., _matrix_places(self.count, self.transposed)] = held.view(np.uint16).reshape(*halves.shape[:-1], -1)
+        gives_row = machine.threads % WARP < 8 * self.count
+        machine.write(self.target, halves.reshape(*lanes, 8).view(np.uint8), CHUNK_BYTES, only=gives_row, by_warp=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -129,6 +159,10 @@ class AsyncCopy(Instruction):
         wanted = word("bytes", f"{out.expr(self.valid)} ? {size} : 0")
         return ptx(out, f"cp_async_{size}_or_zeros", f"{text}, $bytes;", *ends, wanted)
 
+    def simulate(self, machine: Machine) -> None:
+        size = self.size_bytes
+        machine.start_copy(self.target, machine.read(self.source, size, size, only=machine.value(self.valid)))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AsyncCommit(Instruction):
@@ -136,6 +170,9 @@ class AsyncCommit(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return ptx(out, "cp_async_commit", "cp.async.commit_group;")
+
+    def simulate(self, machine: Machine) -> None:
+        machine.commit("copies")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -146,3 +183,16 @@ class AsyncWait(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return ptx(out, f"cp_async_wait_{self.pending}", f"cp.async.wait_group {self.pending};")
+
+    def simulate(self, machine: Machine) -> None:
+        machine.wait_for_groups("copies", self.pending)
+
+
+@cache
+def _matrix_places(count: int, transposed: bool) -> Any:
+    """For each lane's 16-bit halves in order, where they lie in the warp's rows of eight halves laid end to end."""
+    lane, matrix, half = np.indices((WARP, count, 2))
+    row, column = lane // 4, 2 * (lane % 4) + half
+    if transposed:
+        row, column = column, row
+    return ((8 * matrix + row) * 8 + column).ravel()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.diagnostics import ExecutionError
 from tilewright.ir.arithmetic import ZERO
 from tilewright.ir.expr import Expr
-from tilewright.isa.base import Instruction, Writer, ptx, word
+from tilewright.isa.base import WARP, WARPGROUP, Instruction, Writer, ptx, word
+from tilewright.isa.machine import Machine, Waits, np
 
 NAMED_BARRIERS = 16
 
@@ -29,6 +31,9 @@ class Barrier(Instruction):
             return "__syncthreads();" if self.number is ZERO else ptx(out, "block_sync", "bar.sync $number;", number)
         return ptx(out, "named_sync", "bar.sync $number, $threads;", number, word("threads", out.expr(self.threads)))
 
+    def simulate(self, machine: Machine) -> Waits:
+        return iter(machine.barrier(self.number, self.threads))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BarrierArrive(Instruction):
@@ -41,6 +46,9 @@ class BarrierArrive(Instruction):
         operands = word("number", out.expr(self.number)), word("threads", out.expr(self.threads))
         return ptx(out, "named_arrive", "bar.arrive $number, $threads;", *operands)
 
+    def simulate(self, machine: Machine) -> None:
+        machine.barrier(self.number, self.threads, waits=False)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WarpBarrier(Instruction):
@@ -51,6 +59,10 @@ class WarpBarrier(Instruction):
     def cuda(self, out: Writer) -> str:
         return f"__syncwarp({out.expr(self.mask) if self.mask else ''});"
 
+    def simulate(self, machine: Machine) -> None:
+        named = np.asarray(machine.value(self.mask) if self.mask else -1).astype(np.int64)
+        machine.warp_barrier(named >> machine.threads % WARP & 1 == 1)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GridBarrier(Instruction):
@@ -60,6 +72,9 @@ class GridBarrier(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return f"{out.helper('grid_sync', _GRID_SYNC)}();"
+
+    def simulate(self, machine: Machine) -> Waits:
+        return machine.grid_barrier()
 
 
 _GRID_SYNC = """\
@@ -85,6 +100,9 @@ class ThreadExit(Instruction):
     def cuda(self, out: Writer) -> str:
         return "return;"
 
+    def simulate(self, machine: Machine) -> None:
+        machine.exit()
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SetRegisters(Instruction):
@@ -95,3 +113,9 @@ class SetRegisters(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return f'asm volatile("setmaxnreg.{"inc" if self.increase else "dec"}.sync.aligned.u32 {self.count};");'
+
+    def simulate(self, machine: Machine) -> Waits:
+        if self.count % 8 or not 24 <= self.count <= 256:
+            raise ExecutionError(f"a thread's registers must be a multiple of 8 from 24 to 256, not {self.count}")
+        machine.require_warps("setmaxnreg", WARPGROUP)
+        return machine.trade_registers(self.count, self.increase)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, Literal
 
+from tilewright.diagnostics import ExecutionError
 from tilewright.ir import dtypes
 from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.expr import Address, Expr
-from tilewright.isa.base import Instruction, Operand, Writer, ptx, registers, word
+from tilewright.isa.base import WARP, WARPGROUP, Instruction, Operand, Writer, ptx, registers, word
+from tilewright.isa.machine import CHUNK_BYTES, Machine, meaning, np, swizzle
 
 K_BYTES = 32
 """How much of each operand's row one instruction consumes."""
@@ -70,6 +74,14 @@ class Mma(Instruction):
             touches_memory=False,
         )
 
+    def simulate(self, machine: Machine) -> None:
+        machine.require_warps("mma.sync")
+        dtype = self.c.buffer.dtype
+        a = _from_registers(machine.read(self.a, self.k_bytes // 2, 4), self.a.buffer.dtype, "a")
+        b = _from_registers(machine.read(self.b, self.k_bytes // 4, 4), self.b.buffer.dtype, "b")
+        c = machine.read(self.c, 4 * dtype.bytes, 4).view(meaning.array_type(dtype))
+        machine.write(self.c, meaning.add_product(c, _to_registers(a @ b), dtype).view(np.uint8), 4)
+
 
 def descriptor_bits(swizzle_bytes: int, leading_bytes: int, stride_bytes: int) -> int:
     """A matrix descriptor, less its start address."""
@@ -128,6 +140,28 @@ class Wgmma(Instruction):
             touches_memory=False,
         )
 
+    def simulate(self, machine: Machine) -> None:
+        machine.require_warps("wgmma", WARPGROUP)
+        dtype, inputs = self.c.buffer.dtype, self.a.buffer.dtype
+        in_registers = self.a.buffer.scope is not Scope.SHARED
+        if self.n % (8 if inputs.is_float or self.n <= 24 else 16) or not 8 <= self.n <= 256:
+            raise ExecutionError(f"wgmma has no {inputs} form with {self.n} columns")
+        if (self.a_transposed and in_registers) or ((self.a_transposed or self.b_transposed) and inputs.bits != 16):
+            raise ExecutionError("wgmma transposes only 16-bit operands in shared memory")
+        accumulate = machine.uniform(self.accumulate, "whether a wgmma accumulates")
+        registers = [(self.c, self.n // 2 * dtype.bytes), *[(self.a, 16)] * in_registers]
+        c, *held = (machine.registers(*operand) for operand in registers)
+        c = c.view(meaning.array_type(dtype))
+        b = _SharedMatrix(machine, self.b, self.b_bits, self.n, self.b_transposed)
+        a = None if in_registers else _SharedMatrix(machine, self.a, self.a_bits, 64, self.a_transposed)
+        warps = machine.threads[::WARP] // WARP % 4
+
+        def multiply() -> None:
+            left = a.values().reshape(4, 16, -1)[warps] if a else _from_registers(held[0], inputs, "a")
+            c[...] = meaning.add_product(c if accumulate else None, _to_registers(left @ b.values().T), dtype)
+
+        machine.start_product(registers, [(matrix.buffer, matrix.rows) for matrix in (a, b) if matrix], multiply)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WgmmaFence(Instruction):
@@ -136,11 +170,17 @@ class WgmmaFence(Instruction):
     def cuda(self, out: Writer) -> str:
         return ptx(out, "wgmma_fence", "wgmma.fence.sync.aligned;")
 
+    def simulate(self, machine: Machine) -> None:
+        machine.fence_registers()
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WgmmaCommit(Instruction):
     def cuda(self, out: Writer) -> str:
         return ptx(out, "wgmma_commit", "wgmma.commit_group.sync.aligned;")
+
+    def simulate(self, machine: Machine) -> None:
+        machine.commit("products")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -153,6 +193,9 @@ class WgmmaWait(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return ptx(out, f"wgmma_wait_{self.pending}", f"wgmma.wait_group.sync.aligned {self.pending};")
+
+    def simulate(self, machine: Machine) -> None:
+        machine.wait_for_groups("products", self.pending)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -173,3 +216,72 @@ class PinRegisters(Instruction):
             f'    TW_UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : {pin} :: "memory");\n}}',
         )
         return f"{function}<{count}>({first.text});"
+
+    def simulate(self, machine: Machine) -> None:
+        """Only the C++ compiler sees it."""
+
+
+@cache
+def _operand_places(operand: Literal["a", "b"], count: int, per_register: int) -> Any:
+    """For each element of a warp's matrix, its place among the lanes' `count` elements laid end to end."""
+    lane, i = np.indices((WARP, count))
+    register, k = i // per_register, per_register * (lane % 4) + i % per_register
+    if operand == "a":
+        row, column = lane // 4 + 8 * (register % 2), k + 4 * per_register * (register // 2)
+    else:
+        row, column = k + 4 * per_register * register, lane // 4
+    places = np.empty((row.max() + 1, column.max() + 1), np.intp)
+    places[row, column] = lane * count + i
+    return places
+
+
+def _from_registers(data: Any, dtype: dtypes.DType, operand: Literal["a", "b"]) -> Any:
+    """Each warp's matrix, from its lanes' bytes."""
+    values = meaning.product_operand(data.view(meaning.array_type(dtype)), dtype)
+    count = values.shape[-1]
+    by_warp = values.reshape(*values.shape[:-2], -1, WARP * count)
+    return by_warp.take(_operand_places(operand, count, 4 // dtype.bytes), axis=-1)
+
+
+@cache
+def _accumulator_places(columns: int) -> Any:
+    lane, i = np.indices((WARP, columns // 2))
+    return (lane // 4 + 8 * (i // 2 % 2)) * columns + 8 * (i // 4) + 2 * (lane % 4) + i % 2
+
+
+def _to_registers(matrices: Any) -> Any:
+    """Each lane's accumulator elements, from its warp's 16 rows."""
+    *trips, warps, _, columns = matrices.shape
+    held = matrices.reshape(*trips, warps, -1).take(_accumulator_places(columns), axis=-1)
+    return held.reshape(*trips, warps * WARP, -1)
+
+
+class _SharedMatrix:
+    """The operand that a descriptor names: `extent` along M or N, by 32 bytes of K."""
+
+    def __init__(self, machine: Machine, start: Address, bits: int, extent: int, transposed: bool) -> None:
+        descriptor = bits + ((machine.shared_address(start, CHUNK_BYTES) & 0x3FFFF) >> 4)
+        self.buffer, self.transposed = start.buffer, transposed
+        self.memory, self.rows = machine.chunks(start.buffer, _described_chunks(descriptor, extent, transposed))
+
+    def values(self) -> Any:
+        dtype = self.buffer.dtype
+        stored = self.memory.take(self.rows, axis=0).reshape(len(self.rows), -1).view(meaning.array_type(dtype))
+        values = meaning.product_operand(stored, dtype)
+        return values.T if self.transposed else values
+
+
+@lru_cache(maxsize=1024)
+def _described_chunks(descriptor: int, extent: int, transposed: bool) -> Any:
+    """The address of each chunk of each stored row."""
+    if descriptor & ~0xC000_3FFF_3FFF_3FFF:
+        raise ExecutionError(f"the matrix descriptor {descriptor:#018x} has a base offset or a reserved bit set")
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    width = (0, 128, 64, 32)[descriptor >> 62]
+    row, chunk = np.indices((16, extent // 8) if transposed else (extent, K_BYTES // CHUNK_BYTES))
+    if not width:
+        between_rows, between_chunks = (leading, stride) if transposed else (stride, leading)
+        return start + row // 8 * between_rows + row % 8 * CHUNK_BYTES + chunk * between_chunks
+    byte = chunk * CHUNK_BYTES
+    along_row = byte // width * leading + byte % width if transposed else byte
+    return swizzle(start + row // 8 * stride + row % 8 * width + along_row, width)

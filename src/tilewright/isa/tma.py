@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
+from tilewright.diagnostics import ExecutionError
 from tilewright.ir.buffers import Buffer
 from tilewright.ir.expr import Address, Expr
 from tilewright.ir.program import TensorMap
 from tilewright.isa.base import Instruction, Operand, Writer, ptx, wide, word
+from tilewright.isa.machine import CHUNK_BYTES, Machine, meaning, np, swizzle
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +31,40 @@ class _TensorCopy(Instruction):
         tensor_map = wide("map", f"&{out.tensor_map(self.tensor_map)}")
         return place, [word("box", out.shared_address(self.box)), tensor_map, *coordinates]
 
+    def _ends(self, thread: Machine) -> tuple[Any, tuple[slice, ...], Any, Any]:
+        """The part of the tensor that the box covers, where that lies in the box, shared memory, and the box's rows."""
+        layout, size = self.tensor_map, self.tensor.dtype.bytes
+        extents = [thread.uniform(extent, "a tensor map's extent") for extent in layout.extents]
+        strides = [thread.uniform(stride, "a tensor map's stride") for stride in layout.strides_bytes]
+        origin = [thread.uniform(coordinate, "a coordinate") for coordinate in self.coordinates]
+        rules = {
+            "have 1 to 5 dimensions": 1 <= len(extents) == len(origin) == len(layout.box) == len(strides) + 1 <= 5,
+            "have elements of whole bytes": self.tensor.dtype.bits >= 8,
+            "have extents from 1 to 2^32": all(1 <= extent <= 2**32 for extent in extents),
+            "have strides that are multiples of 16 bytes": all(s % 16 == 0 and 0 <= s < 2**40 for s in strides),
+            "have box sides from 1 to 256": all(1 <= side <= 256 for side in layout.box),
+            "have box rows that are multiples of 16 bytes": layout.box[0] * size % 16 == 0,
+            "have box rows as wide as its swizzle": layout.swizzle_bytes in (0, layout.box[0] * size),
+            "start its rows on a multiple of 16 bytes": origin[0] * size % 16 == 0,
+            "store at no negative coordinate": "box" in self.writes or min(origin) >= 0,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ExecutionError(
+                    f"a TMA copy of {self.tensor.name} must {rule}, but has extents {extents}, byte strides "
+                    f"{strides}, box {list(layout.box)}, swizzle {layout.swizzle_bytes} and coordinates {origin}"
+                )
+        in_tensor, in_box = [], []
+        for start, side, extent in reversed(list(zip(origin, layout.box, extents))):
+            low = max(start, 0)
+            high = max(min(start + side, extent), low)
+            in_tensor.append(slice(low, high))
+            in_box.append(slice(low - start, high - start))
+        tensor = thread.tensor(self.tensor, extents[::-1], [*strides[::-1], size])
+        dense = thread.shared_address(self.box, 128) + np.arange(0, size * math.prod(layout.box), CHUNK_BYTES)
+        memory, rows = thread.chunks(self.box.buffer, swizzle(dense, layout.swizzle_bytes))
+        return tensor[tuple(in_tensor)], tuple(in_box), memory, rows
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorLoad(_TensorCopy):
@@ -44,6 +82,20 @@ class TensorLoad(_TensorCopy):
         )
         return ptx(out, f"tma_load_{rank}d", text, *operands, word("bar", out.shared_address(self.barrier)))
 
+    def simulate(self, machine: Machine) -> None:
+        for thread in machine.each_thread():
+            self._start(thread)
+
+    def _start(self, thread: Machine) -> None:
+        part, in_box, memory, rows = self._ends(thread)
+
+        def load() -> None:
+            box = np.zeros(self.tensor_map.box[::-1], part.dtype)
+            box[in_box] = part
+            memory[rows] = box.view(np.uint8).reshape(-1, CHUNK_BYTES)
+
+        thread.start_load(self.box.buffer, rows, self.barrier, load)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorStore(_TensorCopy):
@@ -59,6 +111,20 @@ class TensorStore(_TensorCopy):
         text = f"cp{'.reduce' * self.add}.async.bulk.tensor.{rank}d.global.shared::cta{'.add' * self.add}.bulk_group"
         return ptx(out, f"tma_{'add' if self.add else 'store'}_{rank}d", f"{text} {place}, [$box];", *operands)
 
+    def simulate(self, machine: Machine) -> None:
+        for thread in machine.each_thread():
+            self._start(thread)
+
+    def _start(self, thread: Machine) -> None:
+        part, in_box, memory, rows = self._ends(thread)
+        dtype = self.tensor.dtype
+
+        def store() -> None:
+            values = memory[rows].view(part.dtype).reshape(self.tensor_map.box[::-1])[in_box]
+            part[...] = meaning.operator("add", dtype, dtype)(part, values) if self.add else values
+
+        thread.start_store(self.box.buffer, rows, store)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BulkCommit(Instruction):
@@ -66,6 +132,9 @@ class BulkCommit(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return ptx(out, "tma_store_commit", "cp.async.bulk.commit_group;")
+
+    def simulate(self, machine: Machine) -> None:
+        machine.commit("stores")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,6 +148,9 @@ class BulkWait(Instruction):
         name = f"tma_store_wait_{'written' if self.written else 'read'}_{self.pending}"
         return ptx(out, name, f"cp.async.bulk.wait_group{'' if self.written else '.read'} {self.pending};")
 
+    def simulate(self, machine: Machine) -> None:
+        machine.wait_for_groups("stores", self.pending)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PrefetchMap(Instruction):
@@ -88,6 +160,9 @@ class PrefetchMap(Instruction):
         tensor_map = wide("map", f"&{out.tensor_map(self.tensor_map)}")
         return ptx(out, "tma_prefetch", "prefetch.tensormap [$map];", tensor_map)
 
+    def simulate(self, machine: Machine) -> None:
+        """Only warms a cache."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProxyFence(Instruction):
@@ -95,3 +170,6 @@ class ProxyFence(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return ptx(out, "proxy_fence", "fence.proxy.async.shared::cta;")
+
+    def simulate(self, machine: Machine) -> None:
+        machine.fence_proxy()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tilewright.ir.dtypes import UINT32
 from tilewright.ir.expr import Const, Expr, Var
 from tilewright.isa.base import WARP, Instruction, Writer
+from tilewright.isa.machine import Machine, meaning, np
 
 ALL_LANES = Const(0xFFFFFFFF, UINT32)
 
@@ -32,6 +33,33 @@ class Shuffle(Instruction):
         call = f"{function}({', '.join(operands + [str(self.width)] * (self.width != WARP))})"
         return out.define(self.result, f"({out.type(self.result.dtype)}){call}" if narrow else call)
 
+    def simulate(self, machine: Machine) -> None:
+        value = machine.value(self.value)
+        if not np.ndim(value):
+            machine.define(self.result, value)
+            return
+        lane, operand = machine.threads % WARP, np.asarray(machine.value(self.lane)).astype(np.int64) % WARP
+        first = lane - lane % self.width
+        source = {
+            "index": first + operand % self.width,
+            "xor": lane ^ operand,
+            "down": lane + operand,
+            "up": lane - operand,
+        }[self.kind]
+        # A butterfly may read an earlier group of `width` lanes, though not a later one.
+        inside = (source < first + self.width) & ((source >= first) | (self.kind == "xor"))
+        place = np.arange(len(lane)) + np.where(inside, source - lane, 0)
+        value, place, active = np.broadcast_arrays(value, place, machine.mask)
+        present = place < len(lane)
+        place = np.where(present, place, 0)
+        present &= np.take_along_axis(active, place, -1)
+        result = np.take_along_axis(value, place, -1)
+        if not present.all():
+            # A lane that does not take part gives an undefined value.
+            dtype = self.result.dtype
+            result = np.where(present, result, meaning.from_bits(~meaning.to_bits(0, dtype), dtype))
+        machine.define(self.result, result)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vote(Instruction):
@@ -45,6 +73,11 @@ class Vote(Instruction):
 
     def cuda(self, out: Writer) -> str:
         return out.define(self.result, f"__ballot_sync({out.expr(self.mask)}, {out.expr(self.condition)})")
+
+    def simulate(self, machine: Machine) -> None:
+        lane = machine.threads % WARP
+        bits = (machine.value(self.condition) & machine.mask) * (1 << lane)
+        machine.define(self.result, _sum_over_warps(bits, lane).astype(np.uint32) & machine.value(self.mask))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,3 +96,13 @@ class Elect(Instruction):
             "    return chosen;\n}",
         )
         return out.define(self.result, f"{function}()")
+
+    def simulate(self, machine: Machine) -> None:
+        machine.require_warps("elect.sync")
+        machine.define(self.result, machine.threads % WARP == 0)
+
+
+def _sum_over_warps(values: Any, lane: Any) -> Any:
+    starts = lane == 0
+    starts[0] = True
+    return np.add.reduceat(values, np.flatnonzero(starts), axis=-1)[..., np.cumsum(starts) - 1]

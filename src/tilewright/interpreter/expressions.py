@@ -1,0 +1,126 @@
+"""Turns each expression into a function of the lanes, once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewright.diagnostics import ExecutionError
+from tilewright.interpreter import elements
+from tilewright.interpreter.masks import Mask, both, settle, without
+from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.expr import Const, Expr, Load, Op, Sum, Var
+from tilewright.isa import meaning
+
+if TYPE_CHECKING:
+    from tilewright.interpreter.lanes import Lanes, Run
+
+Function = Callable[["Lanes"], Any]
+
+_DIVISIONS = {"floordiv": (operator.floordiv, operator.rshift), "floormod": (operator.mod, operator.and_)}
+
+
+def function(run: Run, expr: Expr) -> Function:
+    if (found := run.functions.get(expr)) is None:
+        found = run.functions[expr] = _compile(expr, [function(run, arg) for arg in expr.args])
+    return found
+
+
+def _compile(expr: Expr, args: list[Function]) -> Function:
+    match expr:
+        case Const():
+            value = meaning.constant(expr.value, expr.dtype)
+            return lambda lanes: value
+        case Var():
+            return lambda lanes: lanes.values[expr]
+        case Sum():
+            return _sum(args, expr.coefficients, expr.constant)
+        case Load():
+            return elements.loader(expr, args)
+        case Op(name="select"):
+            return _select(*args, guards=bool(expr.args[1].buffers or expr.args[2].buffers))
+        case Op(name="and" | "or") if expr.dtype is BOOL:
+            return _logic(*args, expr.name == "and", guards=bool(expr.args[1].buffers))
+        case Op(name="floordiv" | "floormod", args=(_, Const(value=divisor))) if expr.dtype is INDEX and divisor > 0:
+            return _division(expr.name, args[0], divisor)
+        case Op():
+            return _operation(meaning.operator(expr.name, expr.args[-1].dtype, expr.dtype), args)
+    return _address
+
+
+def _address(lanes: Lanes) -> Any:
+    raise ExecutionError("the interpreter has no numeric value for an address")
+
+
+def _sum(args: list[Function], coefficients: tuple[int, ...], constant: int) -> Function:
+    terms = list(zip(args, coefficients))
+
+    def total(lanes: Lanes) -> Any:
+        # Scalars are added apart, as they cost far less.
+        number, array = constant, None
+        for term, scale in terms:
+            value = term(lanes) if scale == 1 else term(lanes) * scale
+            if type(value) is not np.ndarray:
+                number += value
+            else:
+                array = value if array is None else array + value
+        return number if array is None else array + number if number else array
+
+    return total
+
+
+def _division(name: str, dividend: Function, divisor: int) -> Function:
+    divide, by_bits = _DIVISIONS[name]
+    if divisor & (divisor - 1) == 0:
+        divide, divisor = by_bits, divisor.bit_length() - 1 if name == "floordiv" else divisor - 1
+    return lambda lanes: divide(dividend(lanes), divisor)
+
+
+def _operation(apply: Callable[..., Any], args: list[Function]) -> Function:
+    first, last = args[0], args[-1]
+    if len(args) == 1:
+        return lambda lanes: apply(first(lanes))
+    if len(args) == 2:
+        return lambda lanes: apply(first(lanes), last(lanes))
+    return lambda lanes: apply(*[arg(lanes) for arg in args])
+
+
+def _under(lanes: Lanes, mask: Mask, side: Function) -> Any:
+    outer, lanes.mask = lanes.mask, mask
+    value = side(lanes)
+    lanes.mask = outer
+    return value
+
+
+def _select(condition: Function, chosen: Function, otherwise: Function, guards: bool) -> Function:
+    """With `guards`, a side loads, and so must not be evaluated in lanes that do not choose it."""
+
+    def select(lanes: Lanes) -> Any:
+        holds = settle(condition(lanes))
+        if isinstance(holds, bool):
+            return (chosen if holds else otherwise)(lanes)
+        if not guards:
+            return np.where(holds, chosen(lanes), otherwise(lanes))
+        yes, no = both(lanes.mask, holds), without(lanes.mask, holds)
+        if yes is False or no is False:
+            return (chosen if no is False else otherwise)(lanes)
+        return np.where(holds, _under(lanes, yes, chosen), _under(lanes, no, otherwise))
+
+    return select
+
+
+def _logic(first: Function, second: Function, is_and: bool, guards: bool) -> Function:
+    def logic(lanes: Lanes) -> Any:
+        left = settle(first(lanes))
+        if isinstance(left, bool):
+            return second(lanes) if left is is_and else left
+        undecided = (both if is_and else without)(lanes.mask, left) if guards else lanes.mask
+        if undecided is False:
+            return left
+        right = _under(lanes, undecided, second)
+        return left & right if is_and else left | right
+
+    return logic

@@ -1,0 +1,145 @@
+"""Runs a kernel's grid: blocks one after another, until one has to wait for the others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.diagnostics import ExecutionError
+from tilewright.interpreter.block import Block
+from tilewright.interpreter.elements import Locator
+from tilewright.interpreter.hazards import BlockRaces
+from tilewright.interpreter.lanes import Lanes, Run
+from tilewright.interpreter.machine import Threads
+from tilewright.interpreter.masks import without
+from tilewright.interpreter.progress import Progress
+from tilewright.interpreter.statements import compile_kernel
+from tilewright.interpreter.survey import Survey
+from tilewright.ir.expr import Element
+from tilewright.ir.program import Kernel
+from tilewright.isa.machine import Wait
+
+_START = Wait(lambda: True, lambda: "to start")
+_MOST_WAITERS_SHOWN = 6
+
+
+@dataclass
+class _Segment:
+    lanes: Threads
+    steps: Iterator[Wait]
+    wait: Wait = _START
+
+
+class Launch:
+    """Compiles a kernel once, and then runs it for each launch of it."""
+
+    def __init__(self, run: Run, kernel: Kernel) -> None:
+        self.run, self.kernel = run, kernel
+        self.survey = Survey(kernel, run.options)
+        self.locators: dict[Element, Locator] = {}
+        self._body = compile_kernel(run, kernel, keeps_order=not kernel.lowered and len(self.survey.segments) > 1)
+        self._grid: tuple[int, ...] = ()
+        self._at_barrier: set[Block] = set()
+        self.grid_barriers = self.sweeps = 0
+
+    def __call__(self, host: Lanes) -> None:
+        run, kernel = self.run, self.kernel
+        self._grid = tuple(host.uniform(extent, "the grid") for extent in kernel.grid)
+        if min(self._grid, default=1) <= 0:
+            return
+        count = math.prod(self._grid)
+        run.lowered, self.grid_barriers = kernel.lowered, 0
+        for tensor, place in run.tensors.items():
+            contested = count > 1 and tensor in self.survey.contested
+            place.storage.watch = BlockRaces(place, count, not self.survey.signals) if contested else None
+        resident: dict[Block, list[_Segment]] = {}
+        with Progress(kernel.name, count) as progress:
+            for number in range(count):
+                block = Block(self, number)
+                resident[block] = self._segments(block, host)
+                self._sweep(resident, progress)
+            while resident:
+                if not self._sweep(resident, progress):
+                    raise _deadlock([segment for segments in resident.values() for segment in segments])
+        run.lowered = False
+        for place in run.tensors.values():
+            place.storage.watch = None
+
+    def indices(self, number: int) -> tuple[int, ...]:
+        """The first index changes fastest, as on a GPU."""
+        return tuple(number // math.prod(self._grid[:axis]) % extent for axis, extent in enumerate(self._grid))
+
+    def name_block(self, number: int) -> str:
+        indices = self.indices(number) or (0,)
+        return f"block {indices if len(indices) > 1 else indices[0]}"
+
+    def _segments(self, block: Block, host: Lanes) -> list[_Segment]:
+        values: dict[Any, Any] = host.values | dict(zip(self.kernel.block_indices, block.indices))
+        for span in self.survey.segments:
+            threads = np.arange(span.start, span.stop)
+            block.segments.append(Threads(block, values | {self.kernel.thread: threads}, threads))
+            block.segments[-1].at = self.kernel.at
+        return [_Segment(lanes, iter(self._body(lanes) or ())) for lanes in block.segments]
+
+    def _sweep(self, resident: dict[Block, list[_Segment]], progress: Progress) -> bool:
+        """Runs each block as far as it can go, and says whether any moved."""
+        moved = False
+        self.sweeps += 1
+        for block, segments in list(resident.items()):
+            moved |= _advance(block, segments)
+            if not segments:
+                block.finish()
+                del resident[block]
+                progress.advance()
+            elif not any(segment.wait.on_other_blocks for segment in segments):
+                raise _deadlock(segments)
+        return moved
+
+    def arrive(self, block: Block, passed: int) -> Wait:
+        """At the grid barrier after the `passed` ones. Each segment of the block arrives once all have come."""
+        if self.grid_barriers == passed:
+            self._at_barrier.add(block)
+        if len(self._at_barrier) == math.prod(self._grid):
+            self._at_barrier.clear()
+            self.grid_barriers += 1
+
+        def reason() -> str:
+            return f"at a grid barrier, which {len(self._at_barrier)} of {math.prod(self._grid)} blocks have reached"
+
+        return Wait(lambda: self.grid_barriers > passed, reason, on_other_blocks=True)
+
+
+def _advance(block: Block, segments: list[_Segment]) -> bool:
+    """Always resumes the segment that is earliest in the program. Those that end leave the list."""
+    moved = False
+    while segments:
+        by_position = sorted(segments, key=lambda segment: segment.lanes.position()) if len(segments) > 1 else segments
+        if (segment := next((segment for segment in by_position if segment.wait.ready()), None)) is None:
+            break
+        moved, lanes = True, segment.lanes
+        try:
+            if wait := next(segment.steps, None):
+                segment.wait = wait
+                continue
+            segments.remove(segment)
+            lanes.mask = without(True, lanes.exited)
+            if segments and lanes.mask is not False:
+                block.leave(lanes.active_threads(), on_purpose=False)
+        except ExecutionError as error:
+            error.at = error.at or lanes.at
+            raise
+    return moved
+
+
+def _deadlock(segments: list[_Segment]) -> ExecutionError:
+    lines = [
+        f"  {lanes.name()} of {lanes.block} wait{f' at {lanes.at}' * bool(lanes.at)} {wait.reason()}"
+        for lanes, wait in ((segment.lanes, segment.wait) for segment in segments[:_MOST_WAITERS_SHOWN])
+    ]
+    if len(segments) > len(lines):
+        lines.append(f"  and {len(segments) - len(lines)} more groups of threads wait too")
+    return ExecutionError("\n".join(["deadlock: no thread can go on", *lines]), segments[0].lanes.at)

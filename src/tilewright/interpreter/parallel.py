@@ -1,0 +1,152 @@
+"""Parallel loops as written: all iterations at once where that is safe, and otherwise in waves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilewright.diagnostics import ExecutionError
+from tilewright.interpreter import elements
+from tilewright.interpreter.dependence import inliner, loads_of, uses_in
+from tilewright.interpreter.machine import Threads
+from tilewright.interpreter.masks import Mask, compress, groups, ranks, settle
+from tilewright.interpreter.memory import Place
+from tilewright.ir.arithmetic import ZERO, substitute
+from tilewright.ir.buffers import Scope
+from tilewright.ir.expr import Element, Expr, Sum, Var
+from tilewright.ir.statements import For, Stmt, Store
+from tilewright.ir.tiles import Parallel
+from tilewright.ir.traverse import effects, find, walk
+from tilewright.isa.atomics import Atomic
+from tilewright.isa.base import Instruction
+from tilewright.isa.escapes import Assert, Breakpoint, Print
+
+
+class Schedule:
+    """How the iterations of one loop go together."""
+
+    def __init__(self, loop: Parallel) -> None:
+        self._loop, self._inline = loop, inliner(loop.body)
+        touched = effects(loop)
+        self._outer, self._written = touched.uses, touched.writes
+        self._by_thread = any(root.scope is Scope.LOCAL for root in touched.writes) or any(
+            isinstance(stmt, Instruction) and not isinstance(stmt, Atomic | Print | Assert | Breakpoint)
+            for stmt in walk(loop.body)
+        )
+        self.accumulations: set[Stmt] = set()
+        """Stores to fragments that combine their iterations' values themselves."""
+        self.may_race: dict[Stmt, bool] = {}
+        """Stores to memory that iterations may share, and whether each also reads its element."""
+        self._keys: list[Expr | None] = []
+        """Offsets on which iterations must take turns; `None` if one is not known before the loop runs."""
+        for root, uses in uses_in(loop.body).items():
+            shared = [(stmt, target) for stmt, target in uses.writes if not self._is_own(target)]
+            if not shared or root.scope is Scope.LOCAL:
+                continue
+            if root.scope is not Scope.FRAGMENT:
+                self.may_race |= {stmt: self._reads_target(stmt) for stmt, _ in shared if isinstance(stmt, Store)}
+            elif uses.only_accumulates():
+                self.accumulations.add(shared[0][0])
+            elif uses.reads:
+                self._keys += dict.fromkeys(self._key(target) for _, target in shared)
+
+    def _is_own(self, target: Element) -> bool:
+        """Whether each iteration plainly names a different element."""
+        own, inner = set(self._loop.vars), effects(*self._loop.body).uses.union(self._outer)
+        distinguished = {var for var in own if var.high == 0}
+        for index in map(self._inline, target.args):
+            terms = index.args if isinstance(index, Sum) else (index,)
+            varying = [term for term in terms if term.buffers or term.variables - (inner - own)]
+            if len(varying) == 1 and isinstance(varying[0], Var):
+                distinguished.add(varying[0])
+        return own <= distinguished
+
+    def _reads_target(self, store: Store) -> bool:
+        return self._inline(store.target) in loads_of(self._inline(store.value))
+
+    def _key(self, target: Element) -> Expr | None:
+        first_trips = {loop.var: ZERO for loop in find(self._loop.body, For)}
+        key = substitute(self._inline(target.buffer.offset(target.args)), first_trips)
+        known = key.variables <= {*self._outer, *self._loop.vars}
+        return key if known and self._written.isdisjoint(buffer.root for buffer in key.buffers) else None
+
+    def waves(self, team: Threads) -> Iterator[Threads]:
+        """Groups of iterations, to run one after another. `team` has a lane for each of its threads."""
+        loop, size = self._loop, len(team.threads)
+        extents = tuple(team.uniform(extent, "the extent of a parallel loop") for extent in loop.extents)
+        if min(extents, default=1) <= 0:
+            return
+        count = math.prod(extents)
+        outer = {var: _simplest(team.values[var]) for var in self._outer}
+
+        def lanes(indices: Any, members: Any, mask: Mask = True) -> Threads:
+            values = {var: value[members] if isinstance(value, np.ndarray) else value for var, value in outer.items()}
+            return team.fork(values | dict(zip(loop.vars, indices)), team.threads[members], mask)
+
+        everything = lanes(*_grid(extents, size))
+        if not (self._by_thread or self._keys):
+            yield everything
+            return
+        labels = np.arange(count) // size if self._by_thread else np.zeros(count, np.int64)
+        for key in self._keys:
+            turns = ranks(labels * count + _classes(everything, key))
+            labels = np.unique(labels * count + turns, return_inverse=True)[1]
+        for wave in groups(labels):
+            if self._by_thread:
+                members = np.arange(size)
+                numbers = np.minimum(wave[0] // size * size + members, count - 1)
+                mask = np.zeros(size, bool)
+                mask[wave % size] = True
+                yield lanes(np.unravel_index(numbers, extents), members, settle(mask))
+            else:
+                yield lanes(np.unravel_index(wave, extents), wave % size)
+
+    def check(self, lanes: Threads, stmt: Stmt, place: Place, offsets: Any, mask: Mask, values: Any) -> None:
+        """Looks for iterations that shared an element in a store which has just been made."""
+        offsets, values, *indices = compress(mask, offsets, values, *(lanes.values[var] for var in self._loop.vars))
+        updates = self.may_race[stmt]
+        racing = ranks(offsets) > 0 if updates else elements.differs(place, offsets, values)
+        if not racing.any():
+            return
+        first = racing.argmax()
+        rivals = np.flatnonzero((offsets == offsets[first]) & ~racing)
+        names = ", ".join(var.name for var in self._loop.vars)
+        pair = " and ".join(f"({', '.join(str(index[i]) for index in indices)})" for i in sorted((first, rivals[-1])))
+        fact = f"race in a parallel loop, in {lanes.where()}: iterations ({names}) = {pair}"
+        element = place.name_element(offsets[first])
+        if updates:
+            raise ExecutionError(
+                f"{fact} both update {element}, and one update would be lost",
+                fix="use T.atomic_add, or accumulate in a fragment and store it afterwards",
+            )
+        fix = "give each iteration its own element, or make the loop over the shared index serial"
+        lanes.run.warn("iterations", f"{fact} store different values to {element}", lanes.at, fix)
+
+
+def _simplest(value: Any) -> Any:
+    """A scalar, if every thread has the same bits."""
+    if isinstance(value, np.ndarray) and value.tobytes() == value.ravel()[:1].tobytes() * value.size:
+        return value.flat[0]
+    return value
+
+
+@lru_cache(maxsize=32)
+def _grid(extents: tuple[int, ...], team_size: int) -> tuple[Any, Any]:
+    """Each variable's values along its own axis, and each iteration's member of the team."""
+    members = np.arange(math.prod(extents)).reshape(extents or (1,)) % team_size
+    return np.ix_(*map(np.arange, extents)), members
+
+
+def _classes(everything: Threads, key: Expr | None) -> Any:
+    """Numbers the iterations from 0 so that those which may share an element have the same number."""
+    if key is not None:
+        try:
+            return np.unique(everything.active(everything.value(key))[0], return_inverse=True)[1]
+        except ExecutionError:
+            # The key loads something that a branch in the body guards.
+            everything.mask = True
+    return np.zeros(everything.threads.size, np.int64)

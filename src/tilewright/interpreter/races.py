@@ -1,0 +1,188 @@
+"""Finds races in a lowered kernel's shared memory: two accesses, one a write, with neither before the other."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tilewright.diagnostics import ExecutionError, Position
+from tilewright.interpreter.memory import Access, Place
+from tilewright.interpreter.ordering import FENCED, Clocks
+from tilewright.isa.base import WARP
+from tilewright.isa.machine import CHUNK_BYTES
+
+if TYPE_CHECKING:
+    from tilewright.interpreter.lanes import Lanes
+
+_FIXES = {
+    "cp.async": "wait for the copy's group or its mbarrier, and then pass a barrier, before using the data",
+    "TMA load": "wait on the copy's mbarrier before using the data",
+    "TMA store": "wait for the store's group, and then pass a barrier, before reusing the buffer",
+    "wgmma": "wait for the product in every warp before releasing its operands",
+}
+
+
+class _Use(NamedTuple):
+    """Accesses of one kind: for each, a grain of memory, an agent, and the warp whose knowledge orders it."""
+
+    lanes: Lanes
+    kind: str
+    place: Place
+    grains: Any
+    agents: Any
+    warps: Any
+
+
+class _Latest:
+    """For each grain, in each of several rows, the latest access of some kind."""
+
+    def __init__(self, rows: int, grains: int) -> None:
+        self.agent, self.time, self.site = np.zeros((3, rows, grains), np.int32)
+        self.rows = np.zeros(rows, bool)
+
+    def record(self, rows: Any, grains: Any, agents: Any, time: int, site: int) -> None:
+        places = rows * self.agent.shape[1] + grains
+        self.rows[rows] = True
+        self.agent.reshape(-1)[places] = agents
+        self.time.reshape(-1)[places] = time
+        self.site.reshape(-1)[places] = site
+
+
+class SharedRaces:
+    def __init__(self, clocks: Clocks, size_bytes: int, grain_bytes: int) -> None:
+        self._clocks, self._grain_bytes, self._grains = clocks, grain_bytes, size_bytes // grain_bytes
+        self._writes = _Latest(1, self._grains)
+        self._needs_fence = np.zeros(self._grains, bool)
+        self._others: dict[str, _Latest] = {}
+        """A row for each warp, for each kind of access of which several may be unordered."""
+        self._sites: dict[tuple[str, Position | None], int] = {}
+        self._through_atomics: Any = None
+
+    def _use(self, lanes: Lanes, kind: str, access: Access) -> _Use:
+        span = np.arange(max(access.size // self._grain_bytes, 1))
+        grains = (access.starts // self._grain_bytes)[:, None] + span
+        threads = access.threads[:, None]
+        agents = self._clocks.first_warp + threads // WARP if access.by_warp else threads
+        return _Use(lanes, kind, access.place, grains, agents, threads // WARP)
+
+    def _chunk_grains(self, rows: Any) -> Any:
+        per_chunk = CHUNK_BYTES // self._grain_bytes
+        return (rows.reshape(-1, 1) * per_chunk + np.arange(per_chunk)).reshape(1, -1)
+
+    def _site(self, use: _Use) -> int:
+        return self._sites.setdefault((use.kind, use.lanes.at), len(self._sites))
+
+    def _check(self, use: _Use, latest: _Latest, matters: Any = True) -> None:
+        rows = np.flatnonzero(latest.rows)
+        places = rows[:, None, None] * self._grains + use.grains
+        agents, times = latest.agent.reshape(-1).take(places), latest.time.reshape(-1).take(places)
+        unordered = self._clocks.unordered(use.warps, agents, times)
+        if not unordered.any() or not (racing := unordered & (agents != use.agents) & matters).any():
+            return
+        place, agent = (np.broadcast_to(x, racing.shape).flat[racing.argmax()] for x in (places, use.agents))
+        kind, at = list(self._sites)[latest.site.flat[place]]
+        other = f"the {kind}" if kind in _FIXES else f"the {kind} by {self._clocks.name(latest.agent.flat[place])}"
+        raise ExecutionError(
+            f"race on shared memory in {use.lanes.where()}: this {use.kind} of {self._element(use, place)} by "
+            f"{self._clocks.name(agent)} is not ordered after {other}" + f" at {at}" * bool(at),
+            fix=_FIXES.get(kind, "put a barrier between the two"),
+        )
+
+    def _element(self, use: _Use, place: int) -> str:
+        return use.place.name_element(place % self._grains * self._grain_bytes * 8 // use.place.dtype.bits)
+
+    def _check_reading(self, use: _Use) -> None:
+        self._check(use, self._writes)
+        if "atomic" in self._others:
+            self._check(use, self._others["atomic"])
+
+    def _check_writing(self, use: _Use, matters: Any = True) -> None:
+        for latest in (self._writes, *self._others.values()):
+            self._check(use, latest, matters)
+
+    def _table(self, kind: str) -> _Latest:
+        if kind not in self._others:
+            self._others[kind] = _Latest(self._clocks.warps, self._grains)
+        return self._others[kind]
+
+    def _record_in_warps(self, use: _Use) -> None:
+        """Where several lanes of a warp are unordered, the warp as a whole stands for them."""
+        latest, clocks = self._table(use.kind), self._clocks
+        before = latest.agent[use.warps, use.grains]
+        several = clocks.unordered(use.warps, before, latest.time[use.warps, use.grains]) & (before != use.agents)
+        latest.record(use.warps, use.grains, use.agents, clocks.now, self._site(use))
+        several |= latest.agent[use.warps, use.grains] != use.agents
+        if several.any():
+            warps = np.broadcast_to(use.warps, several.shape)[several]
+            latest.agent[warps, use.grains[several]] = clocks.first_warp + warps
+
+    def _record_write(self, use: _Use, agents: Any, needs_fence: bool = True) -> None:
+        self._writes.record(0, use.grains, agents, self._clocks.now, self._site(use))
+        self._needs_fence[use.grains] = needs_fence
+
+    def read(self, lanes: Lanes, access: Access) -> None:
+        use = self._use(lanes, "read", access)
+        self._check_reading(use)
+        self._record_in_warps(use)
+
+    def write(self, lanes: Lanes, access: Access, changed: Any, overwritten: Any) -> None:
+        use = self._use(lanes, "write", access)
+        self._check_writing(use, changed[:, None])
+        self._record_write(use, use.agents)
+        if overwritten.any():
+            winners = self._writes.agent[0, use.grains]
+            if (racing := (overwritten[:, None] & (winners != use.agents)).any(axis=1)).any():
+                entry = racing.argmax()
+                first, second = (self._clocks.name(agents[entry, 0]) for agents in (use.agents, winners))
+                element = self._element(use, use.grains[entry, 0])
+                fact = f"{first} and {second} store different values to {element}"
+                raise ExecutionError(f"race on shared memory in {lanes.where()}: {fact}")
+
+    def update(self, lanes: Lanes, access: Access, order: str) -> None:
+        use = self._use(lanes, "atomic", access)
+        if order != "relaxed":
+            # One clock stands for every location, which can hide a race but invents none.
+            self._through_atomics = self._clocks.release(access.threads, self._through_atomics)
+            self._clocks.acquire(np.unique(use.warps), self._through_atomics)
+        for kind, latest in (("write", self._writes), *self._others.items()):
+            if kind != "atomic":
+                self._check(use, latest)
+        self._record_in_warps(use)
+
+    def start_copy(self, lanes: Lanes, access: Access) -> None:
+        use = self._use(lanes, "cp.async", access)
+        self._check_writing(use)
+        self._record_write(use, self._clocks.in_flight)
+
+    def end_copy(self, lanes: Lanes, access: Access, entries: Any, agent: int | None = None) -> None:
+        """From now, these entries of a `cp.async` count as writes by their threads, or by an mbarrier's `agent`."""
+        use = self._use(
+            lanes, "cp.async", access._replace(starts=access.starts[entries], threads=access.threads[entries])
+        )
+        self._writes.agent[0, use.grains] = use.agents if agent is None else agent
+        self._writes.time[0, use.grains] = self._clocks.now
+
+    def start_load(self, lanes: Lanes, place: Place, rows: Any, thread: int, agent: int) -> None:
+        use = _Use(lanes, "TMA load", place, self._chunk_grains(rows), thread, thread // WARP)
+        self._check_writing(use)
+        self._record_write(use, agent, needs_fence=False)
+
+    def start_reading(self, lanes: Lanes, kind: str, place: Place, rows: Any, issuers: Any, agents: Any) -> None:
+        """A TMA store or a `wgmma`: each of `agents` reads all the chunks, for a thread or warp of `issuers`."""
+        clocks, issuers = self._clocks, issuers[:, None]
+        warps = np.where(issuers < clocks.first_warp, issuers // WARP, issuers - clocks.first_warp)
+        use = _Use(lanes, kind, place, self._chunk_grains(rows), issuers, warps)
+        self._check_reading(use)
+        if (ordinary := use.grains[self._needs_fence[use.grains]]).size:
+            writes = self._writes
+            unfenced = clocks.unordered(warps, writes.agent[0, ordinary], writes.time[0, ordinary], FENCED).any(axis=0)
+            if unfenced.any():
+                grain = ordinary[unfenced.argmax()]
+                earlier, at = list(self._sites)[writes.site[0, grain]]
+                raise ExecutionError(
+                    f"no proxy fence stands between this {kind} of {self._element(use, grain)} in {lanes.where()} and "
+                    f"the {earlier} by {clocks.name(writes.agent[0, grain])}" + f" at {at}" * bool(at),
+                    fix="have each writer run a proxy fence after its writes, and before the barrier",
+                )
+        self._table(kind).record(warps, use.grains, agents[:, None], clocks.now, self._site(use))

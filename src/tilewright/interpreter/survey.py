@@ -1,0 +1,101 @@
+"""What is worked out about a kernel before it runs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.expr import Element, Load, Var
+from tilewright.ir.program import Kernel, Options
+from tilewright.ir.statements import Block, For, If, Loop, Role, Stmt
+from tilewright.ir.traverse import bound_by, children, contains, effects, expressions, find, read_by, walk
+from tilewright.isa.atomics import Atomic
+from tilewright.isa.base import WARP, WARPGROUP, Instruction
+from tilewright.isa.machine import CHUNK_BYTES
+from tilewright.isa.moves import AsyncCopy, VectorMove
+from tilewright.isa.sync import Barrier, BarrierArrive
+from tilewright.isa.tensor_core import Wgmma
+from tilewright.isa.warp import Elect
+
+
+class Survey:
+    def __init__(self, kernel: Kernel, options: Options) -> None:
+        statements = list(walk(kernel.body))
+        self.segments = _segments(kernel)
+        """The ranges of threads that run in step."""
+        self.split_fragments = _split_fragments(kernel)
+        """Those of which teams keep their own copies."""
+        self.checks_order = kernel.lowered and options.race_check
+        self.grain_bytes = math.gcd(CHUNK_BYTES, *_shared_sizes(statements)) if self.checks_order else CHUNK_BYTES
+        """Every access to shared memory covers whole grains."""
+        operands = (x.buffer.root for s in statements if isinstance(s, Wgmma) for x in (s.c, s.a) if self.checks_order)
+        self.product_registers = {root for root in operands if root.scope is Scope.LOCAL}
+        self.contested: set[Buffer] = set()
+        """Tensors on which blocks could race."""
+        if options.race_check and not kernel.lowered:
+            plain = (effects(s).writes for s in statements if not s.blocks and not isinstance(s, Atomic))
+            self.contested = {root for roots in plain for root in roots if root.scope is Scope.GLOBAL}
+        self.signals = any(
+            isinstance(s, Atomic) and s.target.buffer.scope is Scope.GLOBAL and (s.result or s.order != "relaxed")
+            for s in statements
+        )
+        """Whether blocks may order themselves through atomics."""
+
+
+def _segments(kernel: Kernel) -> list[range]:
+    """Threads are cut, between warps only, wherever some may have to wait while others go on."""
+    cuts = {0, kernel.threads}
+    barriers = find(kernel.body, Barrier)
+    if kernel.lowered or contains(kernel.body, Wgmma, BarrierArrive) or any(b.threads for b in barriers):
+        cuts.update(range(0, kernel.threads, WARPGROUP))
+    varying: set[Var] = {kernel.thread}
+    for stmt, team in _with_teams(kernel.body, range(kernel.threads)):
+        differs = isinstance(stmt, Elect) or any(not varying.isdisjoint(expr.variables) for expr in expressions(stmt))
+        if differs:
+            varying.update(bound_by(stmt))
+        if isinstance(stmt, Role):
+            ends = (stmt.threads.start, stmt.threads.stop)
+            cuts.update(rounded * WARP for end in ends for rounded in (end // WARP, -(-end // WARP)))
+        elif differs and isinstance(stmt, If | For) and _may_wait(children(stmt)):
+            cuts.update(range(team.start // WARP * WARP, team.stop, WARP))
+    ordered = sorted(cut for cut in cuts if 0 <= cut <= kernel.threads)
+    return [range(start, stop) for start, stop in itertools.pairwise(ordered)]
+
+
+def _may_wait(block: Block) -> bool:
+    return any(
+        (isinstance(stmt, Instruction) and stmt.waits) or (isinstance(stmt, Loop) and contains(stmt.body, Atomic))
+        for stmt in walk(block)
+    )
+
+
+def _with_teams(block: Block, team: range) -> Iterator[tuple[Stmt, range]]:
+    for stmt in block:
+        yield stmt, team
+        yield from _with_teams(children(stmt), stmt.threads if isinstance(stmt, Role) else team)
+
+
+def _split_fragments(kernel: Kernel) -> set[Buffer]:
+    writers: dict[Buffer, list[range]] = defaultdict(list)
+    for role in find(kernel.body, Role):
+        for root in effects(role).writes:
+            writers[root].append(role.threads)
+    return {
+        root
+        for root, teams in writers.items()
+        if root.scope is Scope.FRAGMENT and min(team.stop for team in teams) <= max(team.start for team in teams)
+    }
+
+
+def _shared_sizes(statements: list[Stmt]) -> Iterator[int]:
+    for stmt in statements:
+        for operand in (*read_by(stmt), *stmt.written_operands()):
+            if not isinstance(operand, Element) or operand.buffer.scope is not Scope.SHARED:
+                continue
+            if isinstance(operand, Load):
+                yield operand.dtype.bytes
+            elif isinstance(stmt, VectorMove | AsyncCopy):
+                yield stmt.size_bytes

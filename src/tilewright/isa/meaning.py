@@ -1,0 +1,203 @@
+"""The NumPy meaning of the scalar operators and conversions, whose CUDA text is in `scalar`.
+
+A value is a NumPy scalar or array of `array_type(dtype)`; an index or a bool may be a Python number too. Callers
+silence NumPy's floating-point warnings. This module loads NumPy, so the rest of `isa` imports it only when simulating.
+"""
+
+from __future__ import annotations
+
+import math
+import operator as python
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.ir.dtypes import BOOL, FLOAT4_E2M1, FLOAT32, FLOAT64, INDEX, INT4, INT32, POINTER, UINT4, DType
+
+Function = Callable[..., Any]
+
+_HELD_AS = {INDEX: "int64", POINTER: "uint64", INT4: "int8", UINT4: "uint8"}
+
+
+@cache
+def array_type(dtype: DType) -> np.dtype[Any]:
+    """How values are held: sub-byte types take a byte each."""
+    name = _HELD_AS.get(dtype, str(dtype))
+    return np.dtype(getattr(ml_dtypes, name) if dtype.is_float and not hasattr(np, name) else name)
+
+
+def constant(value: Any, dtype: DType) -> Any:
+    return int(value) if dtype is INDEX else array_type(dtype).type(value)
+
+
+def to_bits(values: Any, dtype: DType) -> Any:
+    """The values as unsigned integers of their width."""
+    bits = np.asarray(values, array_type(dtype)).view(f"u{dtype.bytes}")
+    return bits & np.uint8(15) if dtype.bits < 8 else bits
+
+
+def from_bits(bits: Any, dtype: DType) -> Any:
+    values = np.asarray(bits).view(array_type(dtype))
+    return _wrap_nibble(values, dtype) if dtype is INT4 else values[()]
+
+
+def _wrap_nibble(values: Any, dtype: DType) -> Any:
+    number = array_type(dtype).type
+    low = values & number(15)
+    return (low ^ number(8)) - number(8) if dtype is INT4 else low
+
+
+def convert(values: Any, source: DType, target: DType) -> Any:
+    if source is target:
+        return values
+    values = np.asarray(values)
+    if _is_narrow(source) or (_is_narrow(target) and source is not FLOAT32):
+        values = values.astype(np.float32)
+    if target is BOOL:
+        return values != 0
+    if target.is_float and target.bits <= 8:
+        values = np.clip(values, np.float32(-target.largest), np.float32(target.largest))
+        if target is FLOAT4_E2M1:
+            values = np.where(np.isnan(values), np.float32(target.largest), values)
+    elif source.is_float and not target.is_float:
+        values = _saturate(values, target)
+    values = np.asarray(values).astype(array_type(target), copy=False)
+    if target is INDEX and not values.ndim:
+        return int(values)
+    return _wrap_nibble(values, target) if target in (INT4, UINT4) else values[()]
+
+
+def _saturate(values: Any, target: DType) -> Any:
+    values, held = values.astype(np.float64), array_type(target)
+    # A float64 cannot hold the largest 64-bit integers, but holds the next number.
+    above = values >= float(target.largest + 1)
+    inside = np.where(above | np.isnan(values), 0.0, np.maximum(values, float(target.smallest)))
+    return np.where(above, held.type(target.largest), inside.astype(held))
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bits < 32
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    wide = np.longdouble if a.dtype == np.float64 else np.float64
+    return (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(a.dtype)
+
+
+def _in_float64(function: Function) -> Function:
+    return lambda x: np.asarray(function(x.astype(np.float64))).astype(x.dtype)[()]
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return np.floor_divide(a - np.fmod(a, b), b)
+
+
+def _count_ones(bits: Any) -> Any:
+    return np.unpackbits(np.ascontiguousarray(np.asarray(bits)[..., None]).view(np.uint8), axis=-1).sum(-1, np.int32)
+
+
+def _count_leading_zeros(bits: Any, width: int) -> Any:
+    for step in range(width.bit_length() - 1):
+        bits = bits | bits >> bits.dtype.type(1 << step)
+    return np.int32(width) - _count_ones(bits)
+
+
+_ON_ANY: dict[str, Function] = {
+    name: getattr(python, name) for name in ("neg", "abs", "add", "sub", "mul", "lt", "le", "eq", "ne")
+}
+_ON_FLOATS: dict[str, Function] = _ON_ANY | {
+    "div": python.truediv,
+    "min": np.fmin,
+    "max": np.fmax,
+    "min_nan": np.minimum,
+    "max_nan": np.maximum,
+    "round": np.rint,
+    "pow": np.power,
+    "fma": _fma,
+    "rcp": np.reciprocal,
+    "rsqrt": _in_float64(lambda x: 1 / np.sqrt(x)),
+    "exp10": _in_float64(lambda x: np.power(10.0, x)),
+    "erf": _in_float64(np.frompyfunc(math.erf, 1, 1)),
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+}
+_ON_INTEGERS: dict[str, Function] = _ON_ANY | {
+    "floordiv": np.floor_divide,
+    "floormod": np.remainder,
+    "div": _truncated_quotient,
+    "truncdiv": _truncated_quotient,
+    "truncmod": np.fmod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "min_nan": np.minimum,
+    "max_nan": np.maximum,
+    "and": python.and_,
+    "or": python.or_,
+    "xor": python.xor,
+    "not": python.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+}
+
+
+@cache
+def operator(name: str, dtype: DType, result: DType) -> Function:
+    """Any operator but `select`, on operands of `dtype`. Integer division by zero gives zero."""
+    if name == "cast":
+        return lambda values: convert(values, dtype, result)
+    if name == "reinterpret":
+        return lambda values: from_bits(to_bits(values, dtype), result)
+    if name == "popcount":
+        return lambda values: _count_ones(to_bits(values, dtype))
+    if name == "clz":
+        return lambda values: _count_leading_zeros(to_bits(values, dtype), dtype.bits)
+    if dtype is BOOL and name in ("and", "or", "xor", "not"):
+        return getattr(np, f"logical_{name}")
+    if _is_narrow(dtype) or dtype in (BOOL, INT4, UINT4):
+        wide = FLOAT32 if dtype.is_float else INT32
+        produced = wide if result is dtype else result
+        inner = operator(name, wide, produced)
+        return lambda *operands: convert(inner(*(convert(x, dtype, wide) for x in operands)), produced, result)
+    if dtype.is_float:
+        name = name.removeprefix("fast_").removeprefix("ieee_")
+        return _ON_FLOATS.get(name) or getattr(np, name)
+    return _ON_INTEGERS[name]
+
+
+def reducer(name: str, dtype: DType) -> np.ufunc | None:
+    """The NumPy function that is this operator on held values, for `reduce`, `accumulate` and `at`, if one is."""
+    if dtype.bits < 8 or (dtype.is_float and dtype.bits == 8):
+        return None
+    return _REDUCERS.get(name if dtype.is_float or name not in ("min", "max") else f"{name}_nan")
+
+
+_REDUCERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.fmin,
+    "max": np.fmax,
+    "min_nan": np.minimum,
+    "max_nan": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def product_operand(values: Any, dtype: DType) -> Any:
+    """Values as tensor cores see them, in a type that NumPy multiplies quickly and well enough."""
+    if dtype is FLOAT32:
+        return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    if dtype.is_float:
+        return values.astype(np.float64 if dtype is FLOAT64 else np.float32)
+    return values.astype(np.float64 if dtype.bits <= 16 else np.int64)
+
+
+def add_product(accumulator: Any, product: Any, dtype: DType) -> Any:
+    """`accumulator + product` in the accumulator's `dtype`; `None` stands for zeros."""
+    if not dtype.is_float:
+        product = product.astype(np.int64)
+    total = product if accumulator is None else product + accumulator.astype(product.dtype, copy=False)
+    return total.astype(array_type(dtype), copy=False)
