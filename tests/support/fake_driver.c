@@ -154,6 +154,12 @@ int cuCtxSynchronize(void) { ENTER(IN_CONTEXT); return capturing ? STREAM_CAPTUR
 
 /* ---- streams and events */
 
+static __thread int capture_mode;
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+  ENTER(AFTER_INIT);
+  int before = capture_mode;
+  return capture_mode = *mode, *mode = before, 0;
+}
 static int is_captured(void *stream) { return capturing && stream == captured_stream; }
 int cuStreamCreate(void **out, unsigned flags) { ENTER(IN_CONTEXT); return *out = malloc(1), 0; }
 int cuStreamDestroy_v2(void *stream) { ENTER(AFTER_INIT); return free(stream), 0; }
@@ -200,7 +206,7 @@ static int fill(char *address, uint32_t value, size_t count, size_t width) {
   return 0;
 }
 static int copy(char *to, char *from, size_t size, int valid) { return valid ? (memmove(to, from, size), 0) : INVALID_VALUE; }
-int cuMemAlloc_v2(char **out, size_t size) { ENTER(IN_CONTEXT); return capturing ? STREAM_CAPTURE_UNSUPPORTED : allocate(out, size); }
+int cuMemAlloc_v2(char **out, size_t size) { ENTER(IN_CONTEXT); return capturing && capture_mode != 2 ? STREAM_CAPTURE_UNSUPPORTED : allocate(out, size); }
 int cuMemAllocAsync(char **out, size_t size, void *stream) { ENTER(IN_CONTEXT); return allocate(out, size); }
 int cuMemFree_v2(char *address) { ENTER(AFTER_INIT); return capturing ? STREAM_CAPTURE_UNSUPPORTED : release(address); }
 int cuMemFreeAsync(char *address, void *stream) { ENTER(IN_CONTEXT); return release(address); }

@@ -1,0 +1,236 @@
+"""A program's variants: lowered, generated and compiled when first needed, or read from the disk cache.
+
+The passes and the code generator are imported only on a miss, which keeps a warm process quick to start.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright._version import __version__
+from tilewright.cuda.architecture import Architecture
+from tilewright.cuda.compiler import Binary, CompileError, Compiler, find_compiler
+from tilewright.diagnostics import InternalError, Position, ProgramError, Remark, TilewrightError, warn
+from tilewright.ir import traverse
+from tilewright.ir.program import Program
+from tilewright.runtime import cache, fingerprint, planning
+from tilewright.runtime.plan import Guards, Plan
+from tilewright.runtime.targets import Target
+
+TOLERATED_SPILL_BYTES = 64
+
+
+class Variant(NamedTuple):
+    plan: Plan
+    source: str
+    cubin: bytes
+    remarks: tuple[Remark, ...]
+
+
+class _Attempt(NamedTuple):
+    number: int
+    lowered: Program
+    source: str
+    binary: Binary
+
+    @property
+    def spill_bytes(self) -> int:
+        return max((used.spill_bytes for used in self.binary.resources.values()), default=0)
+
+    @property
+    def hazard(self) -> str | None:
+        """Roles that trade registers wait for ever unless each thread starts with exactly the number planned."""
+        for kernel in traverse.kernels(self.lowered):
+            used = self.binary.resources.get(kernel.name)
+            if kernel.entry_registers and (used is None or used.registers != kernel.entry_registers):
+                given = used.registers if used else "an unknown number of"
+                return f"starts with {given} registers where its roles need {kernel.entry_registers}"
+        return None
+
+    @property
+    def cost(self) -> tuple[bool, int]:
+        return bool(self.binary.serialised), self.spill_bytes if self.spill_bytes > TOLERATED_SPILL_BYTES else 0
+
+    @property
+    def flaw(self) -> str | None:
+        flaws = [f"has serialised wgmma ({line})" for line in self.binary.serialised[:1]]
+        flaws += [f"spills {self.spill_bytes} bytes of registers"] * bool(self.spill_bytes)
+        return self.hazard or " and ".join(flaws) or None
+
+
+class Builder:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._prepared: Program | None = None
+        self._lowered: dict[object, Program] = {}
+        self._variants: dict[object, Variant] = {}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint.of_program(self.program)
+
+    def prepared(self) -> Program:
+        """The program as written, after the checks that need no architecture."""
+        if self._prepared is None:
+            from tilewright import passes
+
+            with self._our_fault("checking"):
+                self._prepared = passes.prepare(self.program)
+        return self._prepared
+
+    def lowered(self, arch: Architecture, guards: Guards) -> Program:
+        """The most ambitious lowering, which needs no CUDA compiler."""
+        if (arch, guards) not in self._lowered:
+            with self._our_fault(f"lowering for {arch} ({guards})"):
+                self._lowered[arch, guards] = next(self._lowerings(arch, guards, self._dump(arch, guards)))
+        return self._lowered[arch, guards]
+
+    def source(self, arch: Architecture, guards: Guards) -> str:
+        """The CUDA text of `lowered`."""
+        from tilewright import codegen
+
+        with self._our_fault(f"generating code for {arch} ({guards})"):
+            return codegen.generate(self.lowered(arch, guards), arch)
+
+    def compiler(self, target: Target) -> Compiler:
+        options = self.program.options
+        lenient = options.allow_unsupported_host_compiler
+        return find_compiler(target.machine, kind=options.compiler, allow_unsupported_host=lenient)
+
+    def key(self, target: Target, guards: Guards) -> str | None:
+        """The variant's name in the disk cache; None if what it depends on cannot be known."""
+        preludes = (kernel.prelude for kernel in traverse.kernels(self.program))
+        if (headers := fingerprint.of_headers(preludes, self.program.options.compile_flags)) is None:
+            return None
+        machine = repr([(arch, dataclasses.astuple(arch)[:-1]) for arch in target])
+        identity = self.compiler(target).identity
+        return fingerprint.digest(self.fingerprint, headers, machine, repr(guards), identity, fingerprint.own_code())
+
+    def entry(self, target: Target, guards: Guards) -> cache.Entry:
+        make = functools.partial(self._build, target, guards)
+        key = None if _dump_folder() else self.key(target, guards)
+        return cache.fetch(key, make) if key else make()
+
+    def variant(self, target: Target, guards: Guards, built_elsewhere: cache.Entry | None = None) -> Variant:
+        if (target, guards) not in self._variants:
+            header, cubin = built_elsewhere or self.entry(target, guards)
+            remarks = (
+                Remark(topic, text, at and Position(*at), missed) for topic, text, at, missed in header["remarks"]
+            )
+            self._variants[target, guards] = Variant(header["plan"], header["source"], cubin, tuple(remarks))
+        return self._variants[target, guards]
+
+    def _lowerings(
+        self, arch: Architecture, guards: Guards, dump: Callable[[str, str], None] | None
+    ) -> Iterator[Program]:
+        from tilewright import passes
+
+        prepared = self.prepared()
+        observe = (lambda name, program: dump(f"{name}.txt", repr(program))) if dump else None
+        if observe:
+            observe("traced", self.program)
+            observe("prepare", prepared)
+        return passes.lowerings(prepared, arch, planning.facts_of(prepared, guards), observe)
+
+    def _build(self, target: Target, guards: Guards) -> cache.Entry:
+        with self._our_fault(f"building for {target.features} ({guards})"):
+            attempts = self._attempts(target, guards)
+            if not (safe := [attempt for attempt in attempts if not attempt.hazard]):
+                raise InternalError(f"every schedule would hang: the last {attempts[-1].hazard}")
+            best = min(safe, key=lambda attempt: attempt.cost)
+            plan = planning.plan_of(best.lowered)
+        remarks = list(best.lowered.remarks)
+        for attempt in attempts:
+            if attempt.flaw and attempt.number <= best.number:
+                verdict = "it is kept, as no other did better" if attempt is best else "a plainer one is used"
+                message = f"schedule {attempt.number} {attempt.flaw}; {verdict}"
+                remarks.append(Remark("registers", message, self.program.at, missed=True))
+        header = {"kind": "kernel", "name": self.program.name, "for": target.machine.name}
+        content = {"plan": plan, "source": best.source, "remarks": [dataclasses.astuple(remark) for remark in remarks]}
+        return cache.Entry(header | content, best.binary.cubin)
+
+    def _attempts(self, target: Target, guards: Guards) -> list[_Attempt]:
+        """Compiles each lowering in turn, up to the first that is good enough."""
+        from tilewright import codegen
+
+        compiler, options = self.compiler(target), self.program.options
+        features, machine = (arch.limited_to(compiler.version) for arch in target)
+        flags = [*options.compile_flags, *["--use_fast_math"] * options.fast_math]
+        dump = self._dump(features, guards)
+        attempts: list[_Attempt] = []
+        try:
+            for number, lowered in enumerate(self._lowerings(features, guards, dump), 1):
+                source = codegen.generate(lowered, features)
+                if dump:
+                    dump("kernel.cu", source)
+                binary = compiler.compile(source, machine, flags, name=f"{_file_name(self.program.name)}.cu")
+                if dump:
+                    dump("compiler.log", binary.log)
+                attempts.append(attempt := _Attempt(number, lowered, source, binary))
+                if not attempt.hazard and not any(attempt.cost):
+                    break
+        except ProgramError:  # a plainer schedule may need more of something than the target has
+            if all(attempt.hazard for attempt in attempts):
+                raise
+        return attempts
+
+    def _dump(self, arch: Architecture, guards: Guards) -> Callable[[str, str], None] | None:
+        if not (root := _dump_folder()):
+            return None
+        label = fingerprint.digest(self.fingerprint, repr(guards))[:8]
+        folder, numbers = Path(root, f"{_file_name(self.program.name)}-{arch}-{label}"), itertools.count()
+
+        def dump(name: str, text: str) -> None:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"{next(numbers):02}-{_file_name(name)}").write_text(text, encoding="utf-8")
+            except OSError as error:
+                warn(f"cannot write to TILEWRIGHT_DUMP ({root}): {error.strerror}")
+
+        return dump
+
+    @contextmanager
+    def _our_fault(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except CompileError as error:
+            error.at = error.at or self.program.at
+            raise
+        except Exception as error:
+            if isinstance(error, TilewrightError) and (not isinstance(error, InternalError) or error.fix):
+                raise
+            cause = error.message if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
+            raise InternalError(
+                f"a fault in Tilewright, not in your program, while {doing} {self.program.name}: {cause}",
+                getattr(error, "at", None) or self.program.at,
+                fix=f"please report it, with {self._reproducer(doing)}",
+            ) from error
+
+    def _reproducer(self, doing: str) -> str:
+        import tempfile
+
+        text = f"Tilewright {__version__}, while {doing}\n\n{traceback.format_exc()}\n"
+        try:
+            text += repr(self.program)
+            with tempfile.NamedTemporaryFile("w", prefix="tilewright-fault-", suffix=".txt", delete=False) as file:
+                file.write(text)
+        except (OSError, RecursionError):
+            return "this traceback"
+        return f"the file {file.name}"
+
+
+def _dump_folder() -> str:
+    return os.path.expanduser(os.environ.get("TILEWRIGHT_DUMP", "").strip())
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:100]

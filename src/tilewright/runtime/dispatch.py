@@ -1,0 +1,117 @@
+"""Sends each call on a GPU to the variant that its arguments need."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from tilewright.cuda import driver
+from tilewright.runtime import binding, formulas, plan, shortcut
+from tilewright.runtime.arrays import HOST
+from tilewright.runtime.binding import Call
+from tilewright.runtime.frameworks import Framework, Torch, framework_of
+from tilewright.runtime.launcher import Launcher
+from tilewright.runtime.plan import Guards, Plan, Signature
+
+
+def as_result(outputs: list[Any]) -> Any:
+    return None if not outputs else outputs[0] if len(outputs) == 1 else outputs
+
+
+def output_layouts(signature: Signature, call: Call) -> dict[int, tuple[tuple[int, ...], tuple[int, ...], str]]:
+    """The shape, strides and array type of each output, by position."""
+    layouts = {}
+    for position in signature["outputs"]:
+        tensor = plan.tensors(signature)[position]
+        shape, strides = (
+            tuple(formulas.evaluate(entry, call.values) for entry in entries)
+            for entries in binding.storage_layout(tensor)
+        )
+        layouts[position] = (shape, strides, binding.storage_dtypes(tensor["dtype"])[0])
+    return layouts
+
+
+def device_of(call: Call) -> int:
+    """A call with no tensor argument runs on PyTorch's GPU, if it has one and nothing is being simulated."""
+    if call.device is not None:
+        return call.device
+    torch = sys.modules.get("torch")
+    on_gpu = torch and not os.environ.get("TILEWRIGHT_SIMULATE", "").strip() and torch.cuda.is_available()
+    return torch.cuda.current_device() if torch and on_gpu else HOST
+
+
+class Dispatcher:
+    """`entry(args)` makes a call. It is the generated function of the last variant used, which falls back on the rest.
+
+    `variant` gives the plan and the cubin for a device and some guards; `on_host` makes a call with host arrays.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        variant: Callable[[driver.Device, Guards], tuple[Plan, bytes]],
+        on_host: Callable[[Call], Callable[[], Any]],
+    ) -> None:
+        self.signature, self._variant, self._on_host = signature, variant, on_host
+        self._launchers: dict[object, Launcher] = {}
+        self._shortcuts: dict[object, shortcut.Entry] = {}
+        self.entry: shortcut.Entry = self._call
+
+    def launcher(self, device: driver.Device, guards: Guards) -> Launcher:
+        key = (device, guards, os.environ.get("TILEWRIGHT_ARCH"))
+        if key not in self._launchers:
+            self._launchers.setdefault(key, Launcher(device, self.signature, *self._variant(device, guards)))
+        return self._launchers[key]
+
+    def _route(self, call: Call) -> tuple[Launcher, Framework] | None:
+        if (ordinal := device_of(call)) == HOST:
+            return None
+        device = driver.Device(ordinal)
+        return self.launcher(device, call.guards), framework_of(device, list(call.arrays.values()))
+
+    def _call(self, args: Sequence[Any]) -> Any:
+        call = binding.check(self.signature, args)
+        if (route := self._route(call)) is None:
+            return self._on_host(call)()
+        launcher, framework = route
+        if isinstance(framework, Torch) and {array.framework for array in call.arrays.values()} == {"torch"}:
+            key = (launcher, *((position, array.dtype) for position, array in call.arrays.items()))
+            if key not in self._shortcuts:
+                self._shortcuts[key] = shortcut.checked_entry(launcher, call, framework, self._call)
+            self.entry = self._shortcuts[key]
+        result = self._allocate(call, framework)
+        _run(launcher, framework, call)
+        return result
+
+    def bind(self, args: Sequence[Any]) -> Callable[[], Any]:
+        call = binding.check(self.signature, args)
+        if (route := self._route(call)) is None:
+            return self._on_host(call)
+        launcher, framework = route
+        result = self._allocate(call, framework)
+
+        def plainly() -> Any:
+            _run(launcher, framework, call)
+            return result
+
+        return shortcut.bound_entry(launcher, framework, call.values, result, plainly)
+
+    def _allocate(self, call: Call, framework: Framework) -> Any:
+        outputs = []
+        for position, layout in output_layouts(self.signature, call).items():
+            array, call.values[f"p{position}"] = framework.empty(*layout)
+            outputs.append(array)
+        return as_result(outputs)
+
+
+def _run(launcher: Launcher, framework: Framework, call: Call) -> None:
+    stream, values = framework.stream(), call.values | {"sm_count": launcher.device.sm_count}
+    with ExitStack() as stack:
+        for number, size in enumerate(launcher.plan["scratch_bytes"]):
+            size_bytes = max(formulas.evaluate(size, values), 0)
+            values[f"w{number}"] = stack.enter_context(framework.scratch(size_bytes, stream))
+        with framework.ordered(stream):
+            launcher.run(stream, values)

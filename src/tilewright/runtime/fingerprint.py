@@ -1,0 +1,66 @@
+"""Everything that a built variant depends on, as one key."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tilewright.cuda.options import for_nvrtc
+from tilewright.ir import traverse
+from tilewright.ir.program import Program
+
+_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*(?:[\"<]([^\">\n]+)[\">]|(\S))", re.MULTILINE)
+
+
+def digest(*parts: str | bytes) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="backslashreplace") if isinstance(part, str) else part
+        total.update(b"%d:%s" % (len(data), data))
+    return total.hexdigest()
+
+
+@functools.cache
+def own_code() -> str:
+    """By content, since version numbers miss edits and timestamps differ between the machines of a cluster."""
+    root = Path(__file__).parents[1]
+    files = sorted(file for pattern in ("*.py", "*.json") for file in root.rglob(pattern))
+    return digest(*(part for file in files for part in (str(file.relative_to(root)), file.read_bytes())))
+
+
+def of_program(program: Program) -> str:
+    """Remarks and device assertions name source lines, so those count too."""
+    places = (stmt.at for stmt in traverse.walk(program.body))
+    return digest(repr(program), *dict.fromkeys(map(str, (program.at, *places))))
+
+
+def of_function(function: object) -> str:
+    """Its own text, without what it calls: enough to tell that a different check is being asked for."""
+    import inspect
+
+    try:
+        return inspect.getsource(getattr(function, "func", function))  # type: ignore[arg-type]
+    except (OSError, TypeError):
+        return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def of_headers(texts: Iterable[str], flags: Sequence[str]) -> str | None:
+    """The user's headers that these texts and flags include, at any depth; None if a macro hides a name."""
+    options = [option.partition("=") for option in for_nvrtc(flags)]
+    folders = [Path(value) for name, _, value in options if name == "--include-path"]
+    first = [f'#include "{value}"' for name, _, value in options if name == "--pre-include"]
+    pending = [(text, Path()) for text in (*texts, *first)]
+    found: dict[Path, bytes] = {}
+    while pending:
+        text, beside = pending.pop()
+        for name, computed in _INCLUDE.findall(text):
+            if computed:
+                return None
+            for file in (folder / name for folder in (beside, *folders)):
+                if file.is_file() and (file := file.resolve()) not in found:
+                    found[file] = file.read_bytes()
+                    pending.append((found[file].decode(errors="replace"), file.parent))
+    return digest(*(part for file, content in found.items() for part in (str(file), content)))

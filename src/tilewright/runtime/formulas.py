@@ -1,0 +1,178 @@
+"""Host arithmetic: evaluates a plan's formulas, and prints them as Python."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tilewright.diagnostics import ArgumentError
+from tilewright.ir.dtypes import DTYPES, DType
+from tilewright.runtime.plan import Formula
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "floordiv": "//", "floormod": "%"}
+_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+
+
+def _divide(a: float, b: float) -> float:
+    return a / b if b else math.copysign(math.inf, a) * math.copysign(1, b) if a and a == a else math.nan
+
+
+def _truncdiv(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _logarithm(function: Callable[[float], float], pole: float = 0) -> Callable[[float], float]:
+    return lambda a: -math.inf if a == pole else function(a)
+
+
+def _whole(function: Callable[[float], int]) -> Callable[[float], float]:
+    return lambda a: math.copysign(function(a), a) if math.isfinite(a) else a
+
+
+def _power(a: float, b: float) -> float:
+    negative = math.copysign(1, a) < 0 and b % 2 == 1
+    try:
+        return math.pow(a, b) if a or b >= 0 else -math.inf if negative else math.inf
+    except OverflowError:
+        return -math.inf if negative else math.inf
+
+
+# The operators that `math` and `operator` do not have under the same name and meaning.
+_MEANINGS: dict[str, Callable[..., Any]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "floormod": operator.mod,
+    "div": _divide,
+    "rcp": lambda a: _divide(1, a),
+    "truncdiv": _truncdiv,
+    "truncmod": lambda a, b: a - b * _truncdiv(a, b),
+    "shl": lambda a, b: a << min(b % 2**32, 64),
+    "shr": lambda a, b: a >> min(b % 2**32, 64),
+    "min": lambda a, b: b if a != a else min(a, b),
+    "max": lambda a, b: b if a != a else max(a, b),
+    "min_nan": lambda a, b: b if b != b else min(a, b),
+    "max_nan": lambda a, b: b if b != b else max(a, b),
+    "fma": lambda a, b, c: a * b + c,
+    "pow": _power,
+    "exp2": lambda a: _power(2, a),
+    "exp10": lambda a: _power(10, a),
+    "rsqrt": lambda a: _divide(1, math.sqrt(a)),
+    "atanh": lambda a: math.copysign(math.inf, a) if abs(a) == 1 else math.atanh(a),
+    "log1p": _logarithm(math.log1p, -1),
+    **{name: _logarithm(getattr(math, name)) for name in ("log", "log2", "log10")},
+    **{name: _whole(getattr(math, name)) for name in ("floor", "ceil", "trunc")},
+    "round": _whole(round),
+}
+
+
+def _from_bits(bits: int, dtype: DType) -> float:
+    if not dtype.is_float:
+        return bits
+    if dtype.bits < 16:
+        return next((x for x in _small_floats(dtype) if dtype.to_bits(x) == bits), math.nan)
+    code, shift = {"float16": ("e", 0), "bfloat16": ("f", 16), "float32": ("f", 0), "float64": ("d", 0)}[dtype]
+    return struct.unpack(f"<{code}", (bits << shift).to_bytes(struct.calcsize(code), "little"))[0]
+
+
+def _small_floats(dtype: DType) -> list[float]:
+    return [dtype.convert(sign * units * 2.0**scale) for sign in (1, -1) for units in range(16) for scale in _SCALES]
+
+
+_SCALES = range(-16, 16)
+
+
+def operate(name: str, result_name: str, operand_name: str, *operands: Any) -> Any:
+    """One operator of `ir.operators`, on Python numbers."""
+    result, dtype = DTYPES[result_name], DTYPES[operand_name]
+    values: list[Any] = [dtype.convert(operand) for operand in operands]
+    first, name = values[0], name.removeprefix("fast_").removeprefix("ieee_")
+    if name == "cast":
+        return result.convert(first)
+    if name == "reinterpret":
+        return result.convert(_from_bits(dtype.to_bits(first), result))
+    if name in ("popcount", "clz"):
+        bits = dtype.to_bits(first)
+        return bits.bit_count() if name == "popcount" else dtype.bits - bits.bit_length()
+    if name == "not":
+        return not first if dtype == "bool" else result.convert(~first)
+    if name == "pow" and not dtype.is_float:
+        return result.convert(pow(first, values[1], 2**64) if values[1] >= 0 else int(_power(first, values[1])))
+    meaning = _MEANINGS.get(name) or getattr(math, name, None) or getattr(operator, name)
+    try:
+        return result.convert(meaning(*values))
+    except OverflowError:
+        return result.convert(math.copysign(math.inf, first if name == "sinh" else 1))
+    except (ValueError, ZeroDivisionError):
+        if dtype.is_float:
+            return math.nan
+        raise ArgumentError(f"with these arguments the host code divides {first} by zero") from None
+
+
+def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
+    if not isinstance(formula, list):
+        return values[formula] if isinstance(formula, str) else formula
+    name, result, dtype, *operands = formula
+    if name == "select":
+        return evaluate(operands[1 if evaluate(operands[0], values) else 2], values)
+    if dtype == "bool" and name in ("and", "or"):
+        first = evaluate(operands[0], values)
+        return first if bool(first) == (name == "or") else evaluate(operands[1], values)
+    numbers = [evaluate(operand, values) for operand in operands]
+    if dtype == "index" and name in ("add", "mul"):
+        return numbers[0] + numbers[1] if name == "add" else numbers[0] * numbers[1]
+    return operate(name, result, dtype, *numbers)
+
+
+def python(formula: Formula, names: Mapping[str, str] | None = None) -> str:
+    """An expression that may call `operate`. Symbols are variables, or whatever `names` says."""
+    if isinstance(formula, str):
+        return names.get(formula, formula) if names else formula
+    if not isinstance(formula, list):
+        return repr(formula) if math.isfinite(formula) else f"float('{formula}')"
+    name, result, dtype, *operands = formula
+    texts = [python(operand, names) for operand in operands]
+    if name == "select":
+        return f"({texts[1]} if {texts[0]} else {texts[2]})"
+    if dtype == "bool" and name in ("and", "or"):
+        return f"({texts[0]} {name} {texts[1]})"
+    exact = dtype == "index" or (result == "bool" and not DTYPES[dtype].is_float)
+    may_fault = name in ("floordiv", "floormod") and not (isinstance(operands[1], int) and operands[1])
+    if exact and name in _INFIX and not may_fault:
+        return f"({texts[0]} {_INFIX[name]} {texts[1]})"
+    if exact and name in ("min", "max"):
+        return f"{name}({texts[0]}, {texts[1]})"
+    return f"operate({name!r}, {result!r}, {dtype!r}, {', '.join(texts)})"
+
+
+def symbols(formula: Formula) -> set[str]:
+    if isinstance(formula, list):
+        return set().union(*map(symbols, formula[3:]))
+    return {formula} if isinstance(formula, str) else set()
+
+
+def exact(name: str, a: Formula, b: Formula) -> Formula:
+    """An operator on indices."""
+    formula: Formula = [name, "index", "index", a, b]
+    return formula if symbols(formula) else evaluate(formula, {})
+
+
+def solve(formula: Formula, unknown: str, value: Formula) -> Formula | None:
+    """The unknown's value if `formula` equals `value`, where it is reached through sums and constant factors."""
+    if formula == unknown:
+        return value
+    if not isinstance(formula, list):
+        return None
+    name, _, dtype, *operands = formula
+    if name == "cast" and DTYPES[dtype].is_integer:
+        return solve(operands[0], unknown, value)
+    if name not in ("add", "mul"):
+        return None
+    inner, other = operands if unknown in symbols(operands[0]) else operands[::-1]
+    if unknown in symbols(other):
+        return None
+    if name == "add":
+        return solve(inner, unknown, exact("sub", value, other))
+    return solve(inner, unknown, exact("floordiv", value, other if isinstance(other, int) else exact("max", other, 1)))

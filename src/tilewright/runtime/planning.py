@@ -1,0 +1,164 @@
+"""Reads the signature off a program, and the plan off a lowered one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from tilewright.diagnostics import InternalError, Position, ProgramError
+from tilewright.ir import traverse
+from tilewright.ir.arithmetic import fits, product
+from tilewright.ir.buffers import Buffer
+from tilewright.ir.dtypes import INDEX, INT32, INT64
+from tilewright.ir.expr import Const, Expr, Op, Sum, Var
+from tilewright.ir.program import SM_COUNT, Facts, Kernel, Program, TensorMap
+from tilewright.ir.statements import For, If, Let, Stmt
+from tilewright.isa.escapes import Assert
+from tilewright.runtime import plan
+from tilewright.runtime.formulas import exact
+
+
+def symbols_of(program: Program) -> dict[Buffer | Var, str]:
+    groups: dict[str, Iterable[Buffer | Var]]
+    groups = {"p": program.params, "n": program.sizes, "w": program.scratch, "c": program.counters}
+    return {item: f"{letter}{number}" for letter, items in groups.items() for number, item in enumerate(items)}
+
+
+class _Translator:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._symbols = symbols_of(program) | {SM_COUNT: "sm_count"}
+
+    def symbol(self, item: Buffer | Var) -> str:
+        if item not in self._symbols:
+            raise ProgramError(
+                f"the value of {item.name} is not known when {self._program.name} is called",
+                self._program.at,
+                fix="make it a parameter, or use it in the shape or strides of a tensor parameter",
+            )
+        return self._symbols[item]
+
+    def _define(self, var: Var) -> str:
+        return self._symbols.setdefault(var, f"v{len(self._symbols)}")
+
+    def formula(self, expr: Expr) -> plan.Formula:
+        if isinstance(expr, Const):
+            return expr.value
+        if isinstance(expr, Var):
+            return self.symbol(expr)
+        operands = self.formulas(expr.args)
+        if isinstance(expr, Sum):
+            terms = [term if by == 1 else exact("mul", term, by) for term, by in zip(operands, expr.coefficients)]
+            return functools.reduce(functools.partial(exact, "add"), terms + [expr.constant] * bool(expr.constant))
+        if not isinstance(expr, Op):
+            raise ProgramError(f"host code cannot read {expr}, which is in device memory", self._program.at)
+        last = expr.args[-1]
+        between_integers = expr.name == "cast" and last.dtype.is_integer and expr.dtype.is_integer
+        if between_integers and (expr.dtype is INDEX or fits(last, expr.dtype)):
+            return operands[0]
+        return [expr.name, str(expr.dtype), str(last.dtype), *operands]
+
+    def formulas(self, exprs: Iterable[Expr]) -> list[plan.Formula]:
+        return [self.formula(expr) for expr in exprs]
+
+    def steps(self, block: Iterable[Stmt]) -> list[plan.Step]:
+        return [self._step(stmt) for stmt in block]
+
+    def _step(self, stmt: Stmt) -> plan.Step:
+        match stmt:
+            case Let():
+                return {"kind": "define", "value": self.formula(stmt.value), "symbol": self._define(stmt.var)}
+            case For():
+                extent, symbol = self.formula(stmt.extent), self._define(stmt.var)
+                return {"kind": "repeat", "symbol": symbol, "extent": extent, "body": self.steps(stmt.body)}
+            case If():
+                then, otherwise = self.steps(stmt.then), self.steps(stmt.otherwise)
+                return plan.Branch(
+                    kind="branch", condition=self.formula(stmt.condition), then=then, otherwise=otherwise
+                )
+            case Assert():
+                condition = self.formula(stmt.condition)
+                return {"kind": "require", "condition": condition, "message": stmt.message, "at": _place(stmt.at)}
+            case Kernel():
+                return {
+                    "kind": "launch",
+                    "function": stmt.name,
+                    "at": _place(stmt.at),
+                    "grid": self.formulas(stmt.grid),
+                    "threads": stmt.threads,
+                    "shared_bytes": stmt.shared_bytes,
+                    "cooperative": stmt.cooperative,
+                    "arguments": [self._argument(argument) for argument in traverse.arguments(stmt)],
+                }
+        raise InternalError(f"the host cannot run a {type(stmt).__name__}", stmt.at)
+
+    def _argument(self, argument: Buffer | Var | TensorMap) -> plan.Argument:
+        if isinstance(argument, Buffer):
+            return {"kind": "pointer", "symbol": self.symbol(argument)}
+        if isinstance(argument, Var):
+            dtype = argument.dtype if argument.dtype is not INDEX else INT32 if fits(argument, INT32) else INT64
+            return {"kind": "value", "symbol": self.symbol(argument), "dtype": str(dtype)}
+        return {
+            "kind": "map",
+            "symbol": self.symbol(argument.tensor.root),
+            "offset_bytes": argument.tensor.offset_bytes,
+            "dtype": str(argument.tensor.dtype),
+            "extents": self.formulas(argument.extents),
+            "strides_bytes": self.formulas(argument.strides_bytes),
+            "box": list(argument.box),
+            "swizzle_bytes": argument.swizzle_bytes,
+        }
+
+
+def _place(at: Position | None) -> tuple[str, int] | None:
+    return (at.file, at.line) if at else None
+
+
+def _variables(exprs: Iterable[Expr]) -> set[Var]:
+    return {var for expr in exprs for var in expr.variables}
+
+
+def signature_of(program: Program) -> plan.Signature:
+    translator, effects = _Translator(program), traverse.effects(*program.body)
+    mentioned = traverse.buffers_in(program.body)
+    touched = {buffer.root for buffer in mentioned}
+    allocated = [*program.scratch, *(program.params[position] for position in program.outputs)]
+    needed = [buffer for buffer in (*mentioned, *touched, *allocated) if isinstance(buffer, Buffer)]
+    used = effects.uses | _variables(entry for buffer in needed for entry in (*buffer.shape, *buffer.strides))
+    pitches = _variables(entry for tensor in program.tensors for entry in (*tensor.shape[1:], *tensor.strides))
+
+    def describe(param: Buffer | Var) -> plan.Tensor | plan.Scalar:
+        if isinstance(param, Var):
+            return plan.Scalar(kind="scalar", name=param.name, dtype=str(param.dtype), low=param.low, high=param.high)
+        return {
+            "kind": "tensor",
+            "name": param.name,
+            "dtype": str(param.dtype),
+            "shape": translator.formulas(param.shape),
+            "strides": None if param.declared_strides is None else translator.formulas(param.declared_strides),
+            "touched": param in touched,
+            "written": param in effects.writes,
+        }
+
+    sizes = [
+        plan.Size(name=n.name, low=n.low, high=n.high, divisor=n.divisor, used=n in used, pitch=n in pitches)
+        for n in program.sizes
+    ]
+    params = [describe(param) for param in program.params]
+    return plan.Signature(
+        name=program.name, at=_place(program.at), params=params, sizes=sizes, outputs=list(program.outputs)
+    )
+
+
+def plan_of(lowered: Program) -> plan.Plan:
+    translator = _Translator(lowered)
+    return {
+        "scratch_bytes": translator.formulas((product(b.shape) * b.dtype.bits + 7) // 8 for b in lowered.scratch),
+        "counter_bytes": [buffer.size_bytes for buffer in lowered.counters],
+        "steps": translator.steps(lowered.body),
+    }
+
+
+def facts_of(program: Program, guards: plan.Guards) -> Facts:
+    aligned = (param for position in guards.aligned if isinstance(param := program.params[position], Buffer))
+    return Facts(frozenset(aligned), frozenset(pair for pair in zip(program.sizes, guards.divisors) if pair[1]))
