@@ -1,5 +1,6 @@
 """Runs each example in every mode. An example checks its own answer, and exits with a message if that is wrong."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.modes import AS_WRITTEN, ON_GPU, every_mode, modes
+from tests.support.modes import AS_WRITTEN, ON_GPU, SIMULATED, every_mode, modes
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
 NAMES = ["add", "rms_norm", "softmax", "gemm", "flash_attention", "stencil", "solver"]
 
 
@@ -45,3 +47,17 @@ def test_a_wrong_answer_ends_an_example(wrong):
     check = runpy.run_path(str(EXAMPLES / "harness.py"))["check"]
     with pytest.raises(SystemExit, match="WRONG"):
         check("ones", np.array([[1.0, 1.0], [1.0, wrong]]), np.ones((2, 2)), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("page", "mode"),
+    [("ops", AS_WRITTEN), *(("tutorial", mode) for mode in (AS_WRITTEN, *SIMULATED))],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_code_in_the_docs(page, mode, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert any("assert " in block for block in blocks)
+    script = tmp_path / f"{page}.py"
+    script.write_text("\n".join(blocks))
+    with mode.active():
+        runpy.run_path(str(script))

@@ -26,32 +26,39 @@ def add(a, b, c, tile=1024):
 
 
 @triton.jit
+def _gemm_tile(a, b, c, tile, rows, cols, steps, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    # Tiles go in bands of 8 rows, so that blocks which run together share operands in L2.
+    band = tile // (8 * cols) * 8
+    height = tl.minimum(rows - band, 8)
+    row = (band + tile % (8 * cols) % height) * BM
+    col = tile % (8 * cols) // height * BN
+    acc = tl.zeros((BM, BN), tl.float32)
+    for step in range(steps):
+        acc = tl.dot(a.load([row, step * BK]), b.load([col, step * BK]).T, acc)
+    c.store([row, col], acc.to(c.dtype))
+
+
+@triton.jit
 def _gemm(
-    a, b, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    BLOCKS: tl.constexpr, PERSISTENT: tl.constexpr,
+    a, b, c, ROWS: tl.constexpr, COLS: tl.constexpr, STEPS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    rows: tl.constexpr = (M + BM - 1) // BM
-    cols: tl.constexpr = (N + BN - 1) // BN
-    for tile in tl.range(tl.program_id(0), rows * cols, BLOCKS, flatten=PERSISTENT):
-        # Tiles go in bands of 8 rows, so that blocks which run together share operands in L2.
-        band = tile // (8 * cols) * 8
-        height = tl.minimum(rows - band, 8)
-        row = (band + tile % (8 * cols) % height) * BM
-        col = tile % (8 * cols) // height * BN
-        acc = tl.zeros((BM, BN), tl.float32)
-        for step in range((K + BK - 1) // BK):
-            acc = tl.dot(a.load([row, step * BK]), b.load([col, step * BK]).T, acc)
-        c.store([row, col], acc.to(c.dtype))
+    if BLOCKS < ROWS * COLS:
+        for tile in tl.range(tl.program_id(0), ROWS * COLS, BLOCKS, flatten=True):
+            _gemm_tile(a, b, c, tile, ROWS, COLS, STEPS, BM, BN, BK)
+    else:
+        _gemm_tile(a, b, c, tl.program_id(0), ROWS, COLS, STEPS, BM, BN, BK)
 
 
 def gemm(a, b, c, block_m, block_n, block_k, stages, threads, persistent=False):
     (m, k), n = a.shape, len(b)
-    blocks = triton.cdiv(m, block_m) * triton.cdiv(n, block_n)
+    rows, cols = triton.cdiv(m, block_m), triton.cdiv(n, block_n)
+    blocks = rows * cols
     if persistent:
         blocks = min(blocks, torch.cuda.get_device_properties(a.device).multi_processor_count)
     boxes = ((a, [block_m, block_k]), (b, [block_n, block_k]), (c, [block_m, block_n]))
     maps = [TensorDescriptor.from_tensor(tensor, box) for tensor, box in boxes]
-    sizes = (m, n, k, block_m, block_n, block_k, blocks, persistent)
+    sizes = (rows, cols, triton.cdiv(k, block_k), block_m, block_n, block_k, blocks)
     return _launcher(_gemm, (blocks,), *maps, *sizes, num_stages=stages, num_warps=threads // 32)
 
 

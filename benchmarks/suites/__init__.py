@@ -1,6 +1,6 @@
 """The suites by name. Each is a function that lists cases, and imports no compiler until a candidate is prepared."""
 
-from benchmarks.suites import attention, gemm, grid, memory, startup
+from benchmarks.suites import attention, gemm, grid, memory, ops, startup
 
 SUITES = {
     "gemm": gemm.shapes,
@@ -16,5 +16,8 @@ SUITES = {
     "grid": grid.cases,
     "launch": startup.launch,
     "compile": startup.compiles,
+    "ops-matmul": ops.matmul,
+    "ops-attention": ops.attention,
+    "ops-rows": ops.rows,
 }
 DEFAULT = ["gemm", "fp8", "attention", "rms-norm"]

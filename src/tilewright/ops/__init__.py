@@ -1,1 +1,22 @@
-"""Ready kernels, written in the language with no private hooks."""
+"""Ready kernels, written in the language with no private hooks.
+
+They take PyTorch tensors, with autograd and torch.compile, or CuPy arrays. NumPy arrays and CPU tensors run in the
+interpreter. The programs themselves are in `tilewright.ops.programs`.
+"""
+
+from tilewright.ops._attention import attention, attention_decode, attention_varlen
+from tilewright.ops._indexing import gather_elements, scatter_elements
+from tilewright.ops._matmul import matmul
+from tilewright.ops._rows import layer_norm, rms_norm, softmax
+
+__all__ = [
+    "attention",
+    "attention_decode",
+    "attention_varlen",
+    "gather_elements",
+    "layer_norm",
+    "matmul",
+    "rms_norm",
+    "scatter_elements",
+    "softmax",
+]

@@ -1,0 +1,106 @@
+"""The little that the ops ask of an array, the same for PyTorch, NumPy and CuPy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tilewright.diagnostics import ArgumentError
+
+Array = Any
+HALVES = ("bfloat16", "float16")
+FLOATS = (*HALVES, "float32")
+
+
+def is_torch(array: object) -> bool:
+    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+
+
+def _library(array: object) -> Any:
+    """NumPy or CuPy, if the array is theirs."""
+    modules = (sys.modules[name] for name in ("numpy", "cupy") if name in sys.modules)
+    return next((module for module in modules if isinstance(array, module.ndarray)), None)
+
+
+def is_array(value: object) -> bool:
+    return is_torch(value) or _library(value) is not None
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype.__name__ if isinstance(dtype, type) else dtype).split(".")[-1]
+
+
+def dtype_of(array: Array) -> str:
+    return dtype_name(array.dtype)
+
+
+def optional_dtype(array: Array) -> str | None:
+    return None if array is None else dtype_of(array)
+
+
+def gpu_of(array: Array) -> int | None:
+    if is_torch(array):
+        return array.device.index if array.is_cuda else None
+    return array.device.id if _library(array).__name__ == "cupy" else None
+
+
+def strides_of(array: Array) -> tuple[int, ...]:
+    """In elements or in bytes, so good only for comparing with each other."""
+    return array.stride() if is_torch(array) else array.strides
+
+
+def is_contiguous(array: Array) -> bool:
+    return array.is_contiguous() if is_torch(array) else array.flags.c_contiguous
+
+
+def contiguous(array: Array) -> Array:
+    if array is None or is_contiguous(array):
+        return array
+    return array.contiguous() if is_torch(array) else array.copy(order="C")
+
+
+def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = None) -> Array:
+    """A contiguous array in the same place as `like`, by default with its shape and dtype."""
+    shape = like.shape if shape is None else shape
+    if is_torch(like):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
+    import ml_dtypes
+
+    kind = getattr(ml_dtypes, dtype, dtype) if dtype else like.dtype
+    if gpu_of(like) is None:
+        return _library(like).empty(shape, kind)
+    with like.device:
+        return _library(like).empty(shape, kind)
+
+
+def wants_gradient(*arrays: object) -> bool:
+    tracked = any(is_torch(array) and array.requires_grad for array in arrays)  # type: ignore[attr-defined]
+    return tracked and sys.modules["torch"].is_grad_enabled()
+
+
+def require(
+    op: str, name: str, array: Array, dtypes: Collection[str] | None, shape: Sequence[int | None] | None = None
+) -> None:
+    """Raises unless the argument is an array of one of these dtypes and of this shape, where None fits any extent."""
+    if not is_array(array):
+        raise ArgumentError(f"{op}: `{name}` must be a PyTorch, NumPy or CuPy array, but is a {type(array).__name__}")
+    if dtypes is not None and dtype_of(array) not in dtypes:
+        raise ArgumentError(f"{op}: `{name}` must be {' or '.join(dtypes)}, but is {dtype_of(array)}")
+    if shape is not None and (
+        len(shape) != array.ndim or any(want is not None and want != got for want, got in zip(shape, array.shape))
+    ):
+        wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
+        raise ArgumentError(f"{op}: `{name}` must have the shape ({wanted}), but has {tuple(array.shape)}")
+
+
+def require_axis(op: str, axis: int, array: Array) -> int:
+    """The axis, counted from the front."""
+    if not -array.ndim <= axis < array.ndim:
+        raise ArgumentError(f"{op}: there is no axis {axis} in an array of shape {tuple(array.shape)}")
+    return axis % array.ndim
+
+
+def refuse_gradient(what: str, *arrays: object) -> None:
+    if wants_gradient(*arrays):
+        raise ArgumentError(f"{what} has no gradient, but one is required", fix="detach it, or use torch.no_grad()")

@@ -1,0 +1,115 @@
+"""Attention: over whole batches, over sequences that lie end to end, and for one new token."""
+
+from __future__ import annotations
+
+from tilewright.diagnostics import ArgumentError
+from tilewright.ops._arrays import HALVES, Array, dtype_of, refuse_gradient, require, strides_of, wants_gradient
+from tilewright.ops._route import run
+
+_LARGEST_DIM = 256
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Array:
+    """`softmax(scale * q @ k.T) @ v` for arrays of shape (batch, heads, sequence, dim), in bfloat16 or float16.
+
+    `k` and `v` may have fewer heads, each shared by a group of query heads. With `causal`, the last query stands at the
+    last key and each query sees no later key; with a `window`, only that many keys, its own included. A query that sees
+    no key gives zeros. `scale` is dim ** -0.5 by default, and `softcap` bounds scores as `softcap * tanh(s / softcap)`.
+    """
+    require("attention", "q", q, HALVES, (None,) * 4)
+    _require_keys("attention", q, k, v, (q.shape[0], None, None, q.shape[3]))
+    _require_options("attention", causal, window, scale, softcap)
+    layout = _layout(k)
+    q, k, v = (_ordered(array, layout) for array in (q, k, v))
+    options = (layout, bool(causal), window, scale, softcap, None)
+    return _ordered(run("attention", q, k, v, None, None, wants_gradient(q, k, v), *options)[0], layout)
+
+
+def attention_varlen(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_starts: Array,
+    k_starts: Array | None = None,
+    *,
+    longest: int | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Array:
+    """`attention` within each of several sequences that lie end to end, in arrays of shape (rows, heads, dim).
+
+    Sequence `i` has the rows from `starts[i]` up to `starts[i + 1]`. The starts are int32 and rise from 0 to the number
+    of rows; those of the keys are by default those of the queries. `longest` is no less than any sequence's length.
+    Without it the starts are read and checked on the host, which waits for the GPU.
+    """
+    op, k_starts = "attention_varlen", q_starts if k_starts is None else k_starts
+    require(op, "q", q, HALVES, (None,) * 3)
+    _require_keys(op, q, k, v, (None, None, q.shape[2]))
+    _require_options(op, causal, window, scale, softcap)
+    require(op, "q_starts", q_starts, ("int32",), (None,))
+    require(op, "k_starts", k_starts, ("int32",), q_starts.shape)
+    if q_starts.shape[0] == 0:
+        raise ArgumentError(f"{op}: `q_starts` needs one entry more than there are sequences, but is empty")
+    options = ("bshd", bool(causal), window, scale, softcap, longest)
+    return run("attention", q[None], k[None], v[None], q_starts, k_starts, wants_gradient(q, k, v), *options)[0][0]
+
+
+def attention_decode(
+    q: Array,
+    k: Array,
+    v: Array,
+    lengths: Array | None = None,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Array:
+    """`attention` of `q`, of shape (batch, heads, dim), over caches of shape (batch, kv_heads, capacity, dim).
+
+    `lengths` is int32 and says how much of each cache is filled; the rest may hold anything. It has no gradient.
+    """
+    op = "attention_decode"
+    require(op, "q", q, HALVES, (None,) * 3)
+    _require_keys(op, q, k, v, (q.shape[0], None, None, q.shape[2]))
+    _require_options(op, False, None, scale, softcap)
+    if lengths is not None:
+        require(op, "lengths", lengths, ("int32",), q.shape[:1])
+    refuse_gradient(op, q, k, v)
+    layout = _layout(k)
+    return run(op, q, _ordered(k, layout), _ordered(v, layout), lengths, layout, scale, softcap)
+
+
+def _layout(k: Array) -> str:
+    """The order in which the keys are stored, so that they need no copy."""
+    return "bshd" if strides_of(k)[1] < strides_of(k)[2] else "bhsd"
+
+
+def _ordered(array: Array, layout: str) -> Array:
+    return array.swapaxes(1, 2) if layout == "bshd" else array
+
+
+def _require_keys(op: str, q: Array, k: Array, v: Array, shape: tuple[int | None, ...]) -> None:
+    require(op, "k", k, (dtype_of(q),), shape)
+    require(op, "v", v, (dtype_of(q),), k.shape)
+    if not 0 < k.shape[1] <= q.shape[1] or q.shape[1] % k.shape[1]:
+        raise ArgumentError(f"{op}: {q.shape[1]} query heads cannot share {k.shape[1]} key heads evenly")
+    if not 0 < q.shape[-1] <= _LARGEST_DIM:
+        raise ArgumentError(f"{op}: a head must have 1 to {_LARGEST_DIM} elements, but has {q.shape[-1]}")
+
+
+def _require_options(op: str, causal: bool, window: int | None, scale: float | None, softcap: float | None) -> None:
+    for name, value in (("window", window), ("scale", scale), ("softcap", softcap)):
+        if value is not None and not value > 0:
+            raise ArgumentError(f"{op}: `{name}` must be above zero, but is {value}")
+    if window is not None and not causal:
+        raise ArgumentError(f"{op}: a `window` needs `causal=True`")

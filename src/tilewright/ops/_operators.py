@@ -1,0 +1,121 @@
+"""The ops as PyTorch custom operators, with the shapes of their results and their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.ops import _launch
+from tilewright.ops._arrays import Array, dtype_of, empty
+
+OPERATORS: dict[str, Any] = {}
+
+
+def _define(name: str, schema: str, results: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
+    launch = getattr(_launch, name)
+    operator = torch.library.custom_op(f"tilewright::{name}", launch, mutates_args=mutates, schema=schema)
+    operator.register_fake(results)
+    OPERATORS[name] = operator
+
+
+def _differentiate(name: str, saved: Callable[..., tuple[Array, ...]], gradients: Callable[..., Any]) -> None:
+    """`saved(output, *inputs)` picks tensors. `gradients(context, d_output)` gives those of the first inputs."""
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*saved(output, *inputs))
+        ctx.options = [None if isinstance(value, torch.Tensor) else value for value in inputs]
+        ctx.shape = inputs[0].shape
+
+    def backward(ctx: Any, d_output: Array, *_: Array) -> tuple[Array, ...]:
+        found = [*gradients(ctx, d_output), *[None] * len(ctx.options)]
+        return tuple(gradient if needed else None for gradient, needed in zip(found, ctx.needs_input_grad))
+
+    OPERATORS[name].register_autograd(backward, setup_context=remember)
+
+
+def _attention_results(q: Array, k: Array, v: Array, *others: Any) -> tuple[Array, Array]:
+    keep_lse, layout = others[2:4]
+    rows = (q.transpose(1, 2) if layout == "bshd" else q).shape[:3]
+    return empty(q), empty(q, rows if keep_lse else (0,), "float32")
+
+
+def _norm_backward_results(x: Array, weight: Array, bias: Array, *_: Any) -> tuple[Array, ...]:
+    return empty(x), *(empty(x, (0,)) if vector is None else empty(vector) for vector in (weight, bias))
+
+
+_STARTS = "Tensor? q_starts, Tensor? k_starts"
+_ATTENTION = "str layout, bool causal, int? window, float? scale, float? softcap, SymInt? longest"
+_SCATTER = "Tensor indices, Tensor? updates, Scalar? number, int axis, str reduction"
+
+_define(
+    "matmul",
+    "(Tensor a, Tensor b, Tensor? bias, Tensor? scale, str? activation, str out_dtype) -> Tensor",
+    lambda a, b, *others: empty(a, (a.shape[0], b.shape[1]), others[-1]),
+)
+_define(
+    "attention",
+    f"(Tensor q, Tensor k, Tensor v, {_STARTS}, bool keep_lse, {_ATTENTION}) -> (Tensor, Tensor)",
+    _attention_results,
+)
+_define(
+    "attention_backward",
+    f"(Tensor q, Tensor k, Tensor v, Tensor out, Tensor d_out, Tensor lse, {_STARTS}, bool deterministic, {_ATTENTION})"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda q, k, v, *_: (empty(q), empty(k), empty(v)),
+)
+_define(
+    "attention_decode",
+    "(Tensor q, Tensor k, Tensor v, Tensor? lengths, str layout, float? scale, float? softcap) -> Tensor",
+    lambda q, *_: empty(q),
+)
+_define("norm", "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool centre) -> Tensor", lambda x, *_: empty(x))
+_define(
+    "norm_backward",
+    "(Tensor x, Tensor? weight, Tensor? bias, Tensor dy, float eps, bool centre) -> (Tensor, Tensor, Tensor)",
+    _norm_backward_results,
+)
+_define("softmax", "(Tensor x) -> Tensor", empty)
+_define("softmax_backward", "(Tensor y, Tensor dy) -> Tensor", lambda y, _: empty(y))
+_define("scatter", f"(Tensor data, {_SCATTER}) -> Tensor", lambda data, *_: empty(data))
+_define("scatter_in_place", f"(Tensor(a!) data, {_SCATTER}) -> ()", lambda *_: None, mutates=("data",))
+_define("gather", "(Tensor data, Tensor indices, int axis) -> Tensor", lambda data, at, _: empty(data, at.shape))
+
+
+def _matmul_gradients(ctx: Any, d_out: Array) -> tuple[Array, ...]:
+    """With no activation: `ops.matmul` applies that afterwards when a gradient is wanted."""
+    a, b, scale = ctx.saved_tensors
+    d_bias = d_out.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+    d_out = d_out.to(a.dtype)
+
+    def product(left: Array, right: Array, like: Array) -> Array:
+        # A gradient is stored as its tensor is, or the optimiser would have to transpose it.
+        if not like.is_contiguous() and like.T.is_contiguous():
+            return OPERATORS["matmul"](right.T, left.T, None, scale, None, dtype_of(like)).T
+        return OPERATORS["matmul"](left, right, None, scale, None, dtype_of(like))
+
+    d_a = product(d_out, b.T, a) if ctx.needs_input_grad[0] else None
+    return d_a, product(a.T, d_out, b) if ctx.needs_input_grad[1] else None, d_bias
+
+
+def _attention_gradients(ctx: Any, d_out: Array) -> tuple[Array, ...]:
+    q, k, v, out, lse, *starts = ctx.saved_tensors
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return OPERATORS["attention_backward"](q, k, v, out, d_out, lse, *starts, deterministic, *ctx.options[6:])
+
+
+def _gather_gradients(ctx: Any, d_out: Array) -> tuple[Array]:
+    zeros = d_out.new_zeros(ctx.shape)
+    return (OPERATORS["scatter"](zeros, *ctx.saved_tensors, d_out, None, ctx.options[2], "add"),)
+
+
+_differentiate("matmul", lambda out, a, b, bias, scale, *_: (a, b, scale), _matmul_gradients)
+_differentiate("attention", lambda results, *inputs: (*inputs[:3], *results, *inputs[3:5]), _attention_gradients)
+_differentiate(
+    "norm",
+    lambda y, *inputs: inputs[:3],
+    lambda ctx, dy: OPERATORS["norm_backward"](*ctx.saved_tensors, dy, *ctx.options[3:]),
+)
+_differentiate("softmax", lambda y, x: (y,), lambda ctx, dy: [OPERATORS["softmax_backward"](*ctx.saved_tensors, dy)])
+_differentiate("gather", lambda out, data, indices, axis: (indices,), _gather_gradients)

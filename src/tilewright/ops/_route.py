@@ -1,0 +1,18 @@
+"""Chooses between launching directly and going through PyTorch's operators, which costs more time on the host."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tilewright.ops import _launch
+from tilewright.ops._arrays import is_torch, wants_gradient
+
+
+def run(name: str, *arguments: Any) -> Any:
+    """Calls the function of this name in `_launch`, where autograd and torch.compile can see it if they need to."""
+    if is_torch(arguments[0]) and (sys.modules["torch"].compiler.is_compiling() or wants_gradient(*arguments)):
+        from tilewright.ops import _operators
+
+        return _operators.OPERATORS[name](*arguments)
+    return getattr(_launch, name)(*arguments)

@@ -1,0 +1,102 @@
+"""Default tile shapes, and which sizes a kernel is compiled for."""
+
+from __future__ import annotations
+
+import os
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tilewright.cuda import driver
+from tilewright.cuda.architecture import architecture
+from tilewright.ops._arrays import Array, gpu_of
+from tilewright.runtime import targets
+
+Shape = dict[str, Any]
+EXACT_SIZES = 4
+LONGEST_HELD_ROW = 32768
+
+
+class Card(NamedTuple):
+    hopper: bool
+    shared_bytes: int
+    sm_count: int
+
+
+def card_of(array: Array) -> Card:
+    return _card(gpu_of(array), os.environ.get("TILEWRIGHT_ARCH"), os.environ.get("TILEWRIGHT_SIMULATE", "").strip())
+
+
+@lru_cache
+def _card(gpu: int | None, _forced: str | None, simulated: str) -> Card:
+    if gpu is None:
+        arch, sm_count = architecture(simulated or targets.DEFAULT), 4
+    else:
+        arch, sm_count = targets.for_device(driver.Device(gpu), None).features, driver.Device(gpu).sm_count
+    return Card("wgmma" in arch.features, arch.shared_bytes_per_block, sm_count)
+
+
+_seen: dict[object, set[tuple[int, ...]]] = {}
+
+
+def exact_or_dynamic(family: object, *sizes: int) -> tuple[Any, ...]:
+    """The first few sets of sizes that a family of kernels meets get a kernel each; the rest share one, as Nones."""
+    seen = _seen.setdefault(family, set())
+    if len(seen) < EXACT_SIZES:
+        seen.add(sizes)
+    return sizes if sizes in seen else (None,) * len(sizes)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+@lru_cache(1024)
+def matmul(card: Card, m: int, n: int, element_bytes: int, out_bytes: int) -> Shape:
+    # Rows, columns, bytes along K, threads, and the speed of a full wave beside that of the first.
+    hopper = [(128, 256, 128, 256, 1.0), (128, 128, 128, 256, 0.9), (64, 128, 256, 128, 0.65), (64, 64, 256, 128, 0.45)]
+    others = [(128, 128, 64, 128, 1.0), (64, 128, 64, 128, 0.8), (64, 64, 128, 128, 0.6)]
+
+    def cost(choice: tuple[int, int, int, int, float]) -> float:
+        rows, cols, _, _, speed = choice
+        tiles = -(-m // rows) * -(-n // cols)
+        return -(-tiles // card.sm_count) * rows * cols / speed
+
+    fitting = [shape for shape in (hopper if card.hopper else others) if shape[0] * shape[1] * out_bytes <= 1 << 16]
+    rows, cols, k_bytes, threads, _ = min(fitting, key=cost)
+    # Away from Hopper, half the shared memory leaves room for a second block on each SM.
+    room = card.shared_bytes - (32 << 10) if card.hopper else card.shared_bytes // 2
+    stages = max(2, min(room // ((rows + cols) * k_bytes), 6 if card.hopper else 4))
+    return {"block_m": rows, "block_n": cols, "block_k": k_bytes // element_bytes, "stages": stages, "threads": threads}
+
+
+def _attention_shape(block_m: int, block_n: int, stages: int, threads: int) -> Shape:
+    return {"block_m": block_m, "block_n": block_n, "stages": stages, "threads": threads}
+
+
+def attention(card: Card, seq_q: int, dim: int) -> Shape:
+    if not card.hopper:
+        return _attention_shape(*((128, 64, 2) if dim <= 64 else (64, 32, 2 if dim <= 128 else 1)), 128)
+    block_m = 64 if seq_q <= 64 or dim > 192 else 192 if dim <= 64 and seq_q >= 2048 else 128
+    return _attention_shape(block_m, 128 if dim <= 128 else 64, 2, 2 * block_m)
+
+
+def attention_backward(card: Card, dim: int) -> Shape:
+    if dim > 128:
+        return _attention_shape(32, 32, 1, 256)
+    if card.hopper:
+        return _attention_shape(128 if dim <= 64 else 64, 128, 2, 256)
+    return _attention_shape(64 if dim <= 64 else 32, 64, 2, 128)
+
+
+def attention_decode(card: Card, sequences: int, seq_k: int, dim: int) -> Shape:
+    """`sequences` counts each key head of each batch entry."""
+    splits = min(power_of_two(-(-card.sm_count // max(sequences, 1))), power_of_two(seq_k // 512), 64)
+    if card.hopper:
+        return {"splits": splits, **_attention_shape(64, 64 if dim <= 128 else 32, 3, 128)}
+    return {"splits": splits, **_attention_shape(16, 32 if dim <= 128 else 16, 2, 32)}
+
+
+def rows(cols: int, per_thread: int = 32) -> Shape:
+    """Short rows share a block, so that each thread has about `per_thread` elements."""
+    threads = min(max(power_of_two(cols // per_thread), 128), 1024)
+    return {"block_rows": min(max(threads * per_thread // power_of_two(cols), 1), 128), "threads": threads}

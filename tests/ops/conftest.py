@@ -1,0 +1,16 @@
+import pytest
+
+from tilewright.ops import _tiles
+
+
+@pytest.fixture(autouse=True)
+def _forget_sizes(monkeypatch):
+    """Whether a kernel is compiled for exact sizes must not depend on which tests ran before."""
+    monkeypatch.setattr(_tiles, "_seen", {})
+
+
+@pytest.fixture
+def device(mode):
+    """Selects the mode, and says where its tensors belong."""
+    with mode.active():
+        yield "cuda" if mode.gpu else "cpu"

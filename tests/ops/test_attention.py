@@ -1,0 +1,147 @@
+from functools import partial
+from itertools import accumulate
+
+import pytest
+import torch
+
+from tests.support.against_torch import compare, random
+from tests.support.modes import AS_WRITTEN, ON_GPU, every_mode, modes
+from tilewright import TilewrightError, ops
+from tilewright.ops import _tiles
+
+plain_modes = modes(AS_WRITTEN, ON_GPU[0])
+
+
+def reference(q, k, v, causal=False, window=None, scale=None, softcap=None):
+    k, v = (x.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    behind = torch.arange(q.shape[-2])[:, None] + (k.shape[-2] - q.shape[-2]) - torch.arange(k.shape[-2])
+    seen = (behind >= 0) & (behind < (window or 2**30)) if causal else torch.ones_like(behind, dtype=torch.bool)
+    return (scores.masked_fill(~seen, -1e30).softmax(-1) * seen) @ v
+
+
+def tensors(device, batch, heads, kv_heads, seq_q, seq_k, dim, dtype=torch.float16):
+    q = random(device, dtype, batch, heads, seq_q, dim, seed=1)
+    return q, *(random(device, dtype, batch, kv_heads, seq_k, dim, seed=seed) for seed in (2, 3))
+
+
+def check(inputs, gradients=True, **options):
+    return compare(partial(ops.attention, **options), partial(reference, **options), *inputs, gradients=gradients)
+
+
+@every_mode
+def test_causal_grouped_query_attention_and_its_gradients(device):
+    check(tensors(device, 1, 2, 1, 150, 150, 64, torch.bfloat16), causal=True)
+
+
+@plain_modes
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((2, 2, 2, 128, 256, 32), {}),
+        ((1, 1, 1, 70, 141, 40), {"scale": 0.3}),
+        ((1, 1, 1, 30, 290, 32), {"causal": True}),
+        ((1, 1, 1, 290, 100, 32), {"causal": True}),
+        ((1, 1, 1, 400, 400, 32), {"causal": True, "window": 50}),
+        ((1, 1, 1, 140, 140, 32), {"causal": True, "softcap": 2.0}),
+        ((1, 1, 1, 40, 40, 256), {}),
+    ],
+    ids=["whole tiles", "ragged", "more keys", "queries that see nothing", "window", "soft cap", "largest head"],
+)
+def test_options(device, sizes, options):
+    check(tensors(device, *sizes), **options)
+
+
+@plain_modes
+def test_padding_does_not_count_when_all_scores_are_very_low(device):
+    q, k, v = tensors(device, 1, 1, 1, 20, 20, 32)
+    compare(ops.attention, reference, q / 8 + 5, k / 8 - 5, v, tolerance=5e-2)
+
+
+@plain_modes
+def test_heads_stored_last_stay_so(device):
+    inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors(device, 2, 4, 2, 70, 70, 32)]
+    assert check(inputs, causal=True).transpose(1, 2).is_contiguous()
+
+
+@every_mode
+def test_sizes_read_at_run_time(device, monkeypatch):
+    monkeypatch.setattr(_tiles, "EXACT_SIZES", 0)
+    check(tensors(device, 2, 1, 1, 40, 133, 32), causal=True)
+
+
+@every_mode
+def test_deterministic_gradients(device):
+    torch.use_deterministic_algorithms(True)
+    try:
+        check(tensors(device, 1, 1, 1, 140, 170, 32), causal=True, window=90)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seq", "dim"), [(1000, 128), (2100, 64)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_larger_sizes(seq, dim, causal):
+    check(tensors("cuda", 2, 4, 2, seq, seq, dim, torch.bfloat16), causal=causal)
+
+
+@every_mode
+def test_variable_length(device):
+    q_lengths, k_lengths = (5, 0, 133, 20, 3), (9, 4, 140, 20, 0)
+    q, k, v = (x[0].transpose(0, 1).contiguous() for x in tensors(device, 1, 2, 1, sum(q_lengths), sum(k_lengths), 32))
+    starts = [torch.tensor([0, *accumulate(x)], dtype=torch.int32, device=device) for x in (q_lengths, k_lengths)]
+
+    def one_by_one(q, k, v):
+        sequences = zip(q.split(q_lengths), k.split(k_lengths), v.split(k_lengths))
+        return torch.cat([reference(*(x.transpose(0, 1) for x in one), True).transpose(0, 1) for one in sequences])
+
+    compare(lambda *inputs: ops.attention_varlen(*inputs, *starts, causal=True), one_by_one, q, k, v)
+
+
+@every_mode
+def test_decode_ignores_what_lies_past_each_length(device):
+    lengths = [1030, 64, 0]
+    q, k, v = tensors(device, 3, 3, 1, 1, 1100, 32)
+    for b, length in enumerate(lengths):
+        k[b, :, length:] = v[b, :, length:] = torch.nan
+
+    def one_by_one(q, k, v):
+        return torch.stack([reference(q[b, :, None], k[b, :, :n], v[b, :, :n])[:, 0] for b, n in enumerate(lengths)])
+
+    op = partial(ops.attention_decode, lengths=torch.tensor(lengths, dtype=torch.int32, device=device))
+    compare(op, one_by_one, q[:, :, 0], k, v, gradients=False)
+
+
+@plain_modes
+def test_decode_with_more_heads_in_a_group_than_a_tile_has_rows(device):
+    q, k, v = tensors(device, 1, 140, 2, 1, 100, 32)
+    k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))
+    op = partial(ops.attention_decode, softcap=3.0)
+    compare(op, lambda q, *kv: reference(q[:, :, None], *kv, softcap=3.0)[:, :, 0], q[:, :, 0], k, v, gradients=False)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        ((1, 3, 2, 4, 4, 8), {}, "3 query heads cannot share 2"),
+        ((1, 1, 1, 4, 4, 300), {}, "1 to 256 elements"),
+        ((1, 1, 1, 4, 4, 8, torch.float32), {}, "`q` must be bfloat16 or float16"),
+        ((1, 1, 1, 4, 4, 8), {"scale": 0.0}, "`scale` must be above zero"),
+        ((1, 1, 1, 4, 4, 8), {"window": 2}, "needs `causal=True`"),
+    ],
+)
+def test_bad_arguments(sizes, options, message):
+    with pytest.raises(TilewrightError, match=message):
+        ops.attention(*tensors("cpu", *sizes), **options)
+
+
+@pytest.mark.parametrize(
+    ("starts", "longest", "message"),
+    [([0, 3, 9], None, "rise from 0 to 10"), ([0, 12, 10], None, "rise from 0"), ([0, 3, 10], 6, "has 7 rows")],
+)
+def test_bad_starts(starts, longest, message):
+    x = torch.zeros(10, 1, 8, dtype=torch.float16)
+    with pytest.raises(TilewrightError, match=message):
+        ops.attention_varlen(x, x, x, torch.tensor(starts, dtype=torch.int32), longest=longest)

@@ -1,0 +1,96 @@
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.support.against_torch import compare, random
+from tests.support.modes import AS_WRITTEN, ON_GPU, every_mode, modes
+from tilewright import TilewrightError, ops
+from tilewright.ops import _launch, _tiles
+
+plain_modes = modes(AS_WRITTEN, ON_GPU[0])
+
+
+@every_mode
+def test_linear_layer_and_its_gradients(device):
+    x, weight, bias = (random(device, torch.bfloat16, *shape) for shape in ((2, 35, 72), (88, 72), (88,)))
+    compare(lambda x, weight, bias: ops.matmul(x, weight.T, bias), functional.linear, x, weight, bias)
+
+
+@plain_modes
+@pytest.mark.parametrize(
+    ("activation", "reference"),
+    [
+        ("relu", functional.relu),
+        ("gelu", functional.gelu),
+        ("gelu_tanh", partial(functional.gelu, approximate="tanh")),
+        ("silu", functional.silu),
+    ],
+)
+@pytest.mark.parametrize("gradients", [False, True])
+def test_scale_bias_and_activation(device, activation, reference, gradients):
+    a, b, bias = (random(device, torch.float16, *shape) for shape in ((33, 50), (50, 41), (41,)))
+    op = partial(ops.matmul, activation=activation, scale=0.25, out_dtype=torch.float32)
+    # Without a gradient nothing is rounded to 16 bits, so the two forms of GELU can be told apart.
+    options = {"gradients": gradients, "tolerance": None if gradients else 2e-5}
+    out = compare(op, lambda a, b, bias: reference(0.25 * a @ b + bias), a, b, bias, **options)
+    assert out.dtype == torch.float32
+
+
+@every_mode
+def test_fp8(device):
+    a, b = random(device, torch.float8_e4m3fn, 70, 160), random(device, torch.float8_e4m3fn, 48, 160)
+    op = partial(ops.matmul, scale=torch.tensor(0.5, device=device))
+    out = compare(op, lambda a, b: 0.5 * a @ b, a, b.T, gradients=False, tolerance=1e-2)
+    assert out.dtype == torch.bfloat16
+
+
+@plain_modes
+@pytest.mark.parametrize("shapes", [((0, 8), (8, 5)), ((3, 0), (0, 5)), ((3, 8), (8, 0)), ((8,), (8, 1))])
+def test_empty_and_vector_operands(device, shapes):
+    compare(ops.matmul, torch.matmul, *(random(device, torch.float32, *shape) for shape in shapes), tolerance=3e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(1000, 776, 328), (1000, 777, 333), (4100, 2056, 264), (3, 4096, 1024)])
+def test_larger_sizes(sizes):
+    m, n, k = sizes
+    compare(ops.matmul, torch.matmul, random("cuda", torch.bfloat16, m, k), random("cuda", torch.bfloat16, n, k).T)
+
+
+@every_mode
+def test_many_row_counts_share_one_kernel(device, monkeypatch):
+    built, gemm = [], _launch.gemm
+    monkeypatch.setattr(_tiles, "EXACT_SIZES", 1)
+    monkeypatch.setattr(_launch, "gemm", lambda *sizes, **tiles: built.append(sizes[0]) or gemm(*sizes, **tiles))
+    b = random(device, torch.float16, 40, 24)
+    for m in (5, 9, 5, 70):
+        compare(ops.matmul, torch.matmul, random(device, torch.float16, m, 40), b, gradients=False)
+    assert built == [5, None, 5, None]
+
+
+def test_numpy_arrays_with_gaps():
+    a, b = (np.arange(120).reshape(10, 12) % modulus for modulus in (5, 3))
+    out = ops.matmul(a.astype(ml_dtypes.bfloat16)[::2, :10], b.astype(ml_dtypes.bfloat16), out_dtype=np.float32)
+    np.testing.assert_array_equal(out, (a[::2, :10] @ b).astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"a": [[1.0]]}, "`a` must be a PyTorch, NumPy or CuPy array, but is a list"),
+        ({"b": torch.ones(5, 3)}, r"`b` must have the shape \(4, any\), but has \(5, 3\)"),
+        ({"b": torch.ones(4, 3).half()}, "`b` must be float32, but is float16"),
+        ({"bias": torch.ones(4)}, r"`bias` must have the shape \(3\)"),
+        ({"activation": "swish"}, "one of relu, gelu"),
+        ({"out_dtype": "int8"}, "`out_dtype` must be"),
+        ({"scale": torch.ones(2)}, "`scale` must have the shape"),
+        ({"scale": torch.ones(1, requires_grad=True)}, "has no gradient"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(TilewrightError, match=message):
+        ops.matmul(**{"a": torch.ones(2, 4), "b": torch.ones(4, 3)} | change)

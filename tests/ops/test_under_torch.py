@@ -1,0 +1,56 @@
+"""The ops as PyTorch's compiler and its operator checks see them."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.against_torch import random
+from tests.support.modes import AS_WRITTEN, ON_GPU, modes
+from tilewright import ops
+from tilewright.ops._operators import OPERATORS
+
+plain_modes = modes(AS_WRITTEN, ON_GPU[0])
+
+
+def block(x, gain, weight, order):
+    qkv = ops.matmul(ops.layer_norm(x, gain), weight.T, activation="silu", scale=0.2)
+    q, k, v = qkv.view(1, -1, 3, 2, 16).permute(2, 0, 3, 1, 4)
+    mixed = ops.attention(q, k, v, causal=True).transpose(1, 2).reshape(x.shape)
+    return ops.softmax(ops.gather_elements(ops.rms_norm(mixed), order, -1))
+
+
+@plain_modes
+def test_a_compiled_training_step_matches_the_eager_one(device):
+    order, results = torch.randperm(32, device=device).expand(1, 10, 32), []
+    for function in (block, torch.compile(block, fullgraph=True, backend="aot_eager")):
+        inputs = [random(device, torch.float16, *shape).requires_grad_() for shape in ((1, 10, 32), (32,), (96, 32))]
+        out = function(*inputs, order)
+        results.append([out, *torch.autograd.grad(out, inputs, random(device, torch.float16, *out.shape))])
+    torch.testing.assert_close(*results)
+
+
+@plain_modes
+@pytest.mark.parametrize("name", ["matmul", "attention", "attention_decode", "norm", "scatter", "scatter_in_place"])
+def test_opcheck(device, name):
+    def tensor(*shape, grad=True):
+        return random(device, torch.float16, *shape).requires_grad_(grad)
+
+    indices, heads = torch.tensor([1, 0], device=device), (1, 5, 2, 16)
+    cache = tensor(*heads, grad=False)
+    arguments = {
+        "matmul": (tensor(5, 16), tensor(16, 8), tensor(8), None, None, "float16"),
+        "attention": (*(tensor(*heads) for _ in "qkv"), None, None, True, "bshd", True, None, None, None, None),
+        "attention_decode": (tensor(1, 2, 16, grad=False), cache, cache, None, "bshd", None, None),
+        "norm": (tensor(5, 16), tensor(16), None, 1e-5, True),
+    }.get(name, (tensor(3, grad=False), indices, None, 2.0, 0, "add"))
+    assert set(torch.library.opcheck(OPERATORS[name], arguments).values()) == {"SUCCESS"}
+
+
+def test_numpy_users_do_not_import_torch():
+    script = (
+        "import sys, numpy; from tilewright import ops; print(ops.softmax(numpy.ones(2, 'f')), 'torch' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout == "[0.5 0.5] False\n"
