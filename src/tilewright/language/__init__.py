@@ -1,0 +1,319 @@
+"""The kernel language: `import tilewright.language as T`."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from tilewright.ir.program import Program as _Program
+from tilewright.language import dtypes, scalars, synchronisation
+from tilewright.language.atomics import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_mul,
+    atomic_or,
+    atomic_store,
+)
+from tilewright.language.branches import And, Else, If, Not, Or, Select, Then, if_then_else
+from tilewright.language.copies import clear, copy, fill, im2col, transpose
+from tilewright.language.debugging import assume, breakpoint, device_assert, print
+from tilewright.language.declarations import (
+    FragmentBuffer,
+    LocalBuffer,
+    Ref,
+    SharedBuffer,
+    StridedTensor,
+    Tensor,
+    const,
+    dynamic,
+    empty,
+    make_tensor,
+)
+from tilewright.language.dtypes import (
+    bfloat16,
+    bool,
+    double,
+    dtype,
+    float,
+    float4_e2m1fn,
+    float8_e4m3,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    half,
+    handle,
+    int,
+    int4,
+    int8,
+    int16,
+    int32,
+    int64,
+    long,
+    ptr,
+    short,
+    tfloat32,
+    uint,
+    uint4,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from tilewright.language.external import (
+    access_ptr,
+    address_of,
+    call_extern,
+    evaluate,
+    import_source,
+    tvm_access_ptr,
+    type_annotation,
+)
+from tilewright.language.functions import (
+    Cast,
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    bitwise_xor,
+    cast,
+    ceil,
+    ceildiv,
+    clamp,
+    clz,
+    copysign,
+    cos,
+    cosh,
+    erf,
+    exp,
+    exp2,
+    exp10,
+    expm1,
+    floor,
+    floordiv,
+    floormod,
+    fma,
+    fmod,
+    ieee_add,
+    ieee_fdiv,
+    ieee_fsqrt,
+    ieee_mul,
+    ieee_sub,
+    infinity,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    log10,
+    max,
+    max_value,
+    min,
+    min_value,
+    popcount,
+    pow,
+    reinterpret,
+    round,
+    rsqrt,
+    shift_left,
+    shift_right,
+    sigmoid,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+    truncdiv,
+    truncmod,
+)
+from tilewright.language.launches import (
+    ClusterKernel,
+    Kernel,
+    get_block_binding,
+    get_block_bindings,
+    get_lane_idx,
+    get_thread_binding,
+    get_thread_bindings,
+    get_thread_extent,
+    get_warp_group_idx,
+    get_warp_idx,
+    thread_binding,
+    thread_return,
+    use_swizzle,
+    ws,
+)
+from tilewright.language.layouts import Fragment, Layout, annotate_layout, annotate_safe_value
+from tilewright.language.loops import (
+    Parallel,
+    Persistent,
+    Pipelined,
+    grid,
+    loop_break,
+    parallel,
+    serial,
+    unroll,
+    vectorized,
+)
+from tilewright.language.memory import (
+    alloc_barrier,
+    alloc_buffer,
+    alloc_fragment,
+    alloc_global,
+    alloc_local,
+    alloc_reducer,
+    alloc_shared,
+    alloc_var,
+    index_to_coordinates,
+    reshape,
+    view,
+)
+from tilewright.language.options import PassConfigKey, annotate_compile_flags, annotate_pass_configs
+from tilewright.language.products import GemmWarpPolicy, dp4a, gemm, wgmma_gemm
+from tilewright.language.programs import macro, prim_func
+from tilewright.language.randomness import rng_init, rng_rand, rng_rand_float
+from tilewright.language.reductions import (
+    all_of,
+    any_of,
+    cummax,
+    cumsum,
+    finalize_reducer,
+    reduce_absmax,
+    reduce_abssum,
+    reduce_bitand,
+    reduce_bitor,
+    reduce_bitxor,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+    reducer_init,
+    reducer_update,
+)
+from tilewright.language.synchronisation import (
+    async_copy,
+    cp_async_barrier_noinc,
+    dec_max_nreg,
+    fence_proxy_async,
+    inc_max_nreg,
+    mbarrier_arrive,
+    mbarrier_arrive_expect_tx,
+    mbarrier_expect_tx,
+    mbarrier_wait_parity,
+    named_barrier_arrive,
+    ptx_commit_group,
+    ptx_cp_async,
+    ptx_wait_group,
+    set_max_nreg,
+    sync_grid,
+    sync_threads,
+    sync_warp,
+    tma_copy,
+    tma_store_wait,
+    wait_wgmma,
+    warpgroup_fence_operand,
+)
+from tilewright.language.unsupported import missing_name as _missing_name
+from tilewright.language.warps import (
+    all_sync,
+    any_sync,
+    attr,
+    ballot,
+    comm_reducer,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    tvm_thread_allreduce,
+    tvm_warp_shuffle,
+    tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
+    warp_reduce_bitand,
+    warp_reduce_bitor,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
+
+# Other spellings.
+DataType = dtype
+Buffer = Tensor
+Serial = serial
+Unroll = unroll
+Vectorized = vectorized
+symbolic = dynamic
+cdiv = ceildiv
+c2d_im2col = im2col
+gemm_v1 = gemm
+nearbyint = round
+barrier_arrive = mbarrier_arrive
+barrier_wait = mbarrier_wait_parity
+ballot_sync = ballot
+match_buffer = make_tensor
+FloorDiv = floordiv
+FloorMod = floormod
+Min = min
+Max = max
+fabs = abs
+PrimExpr = scalars.Scalar
+PrimFunc = _Program
+
+# Hints that change nothing.
+no_set_max_nreg = synchronisation.register_hint
+disable_warp_group_reg_alloc = synchronisation.register_hint
+annotate_producer_reg_dealloc = synchronisation.register_hint
+annotate_consumer_reg_alloc = synchronisation.register_hint
+pdl_sync = synchronisation.launch_order_hint
+pdl_trigger = synchronisation.launch_order_hint
+
+# fmt: off
+__all__ = [  # noqa: RUF022
+    "And", "Buffer", "Cast", "ClusterKernel", "DataType", "Else", "FloorDiv", "FloorMod", "Fragment",
+    "FragmentBuffer", "GemmWarpPolicy", "If", "Kernel", "Layout", "LocalBuffer", "Max", "Min", "Not", "Or",
+    "Parallel", "PassConfigKey", "Persistent", "Pipelined", "PrimExpr", "PrimFunc", "Ref", "Select", "Serial",
+    "SharedBuffer", "StridedTensor", "Tensor", "Then", "Unroll", "Vectorized", "abs", "access_ptr", "acos", "acosh",
+    "address_of", "all_of", "all_sync", "alloc_barrier", "alloc_buffer", "alloc_fragment", "alloc_global",
+    "alloc_local", "alloc_reducer", "alloc_shared", "alloc_var", "annotate_compile_flags",
+    "annotate_consumer_reg_alloc", "annotate_layout", "annotate_pass_configs", "annotate_producer_reg_dealloc",
+    "annotate_safe_value", "any_of", "any_sync", "asin", "asinh", "assume", "async_copy", "atan", "atan2", "atanh",
+    "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_mul",
+    "atomic_or", "atomic_store", "attr", "ballot", "ballot_sync", "barrier_arrive", "barrier_wait", "bfloat16",
+    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "breakpoint", "c2d_im2col", "call_extern",
+    "cast", "cdiv", "ceil", "ceildiv", "clamp", "clear", "clz", "comm_reducer", "const", "copy", "copysign", "cos",
+    "cosh", "cp_async_barrier_noinc", "cummax", "cumsum", "dec_max_nreg", "device_assert",
+    "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dtypes", "dynamic", "empty", "erf", "evaluate", "exp",
+    "exp10", "exp2", "expm1", "fabs", "fence_proxy_async", "fill", "finalize_reducer", "float", "float16", "float32",
+    "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "floor", "floordiv", "floormod", "fma",
+    "fmod", "gemm", "gemm_v1", "get_block_binding", "get_block_bindings", "get_lane_idx", "get_thread_binding",
+    "get_thread_bindings", "get_thread_extent", "get_warp_group_idx", "get_warp_idx", "grid", "half", "handle",
+    "ieee_add", "ieee_fdiv", "ieee_fsqrt", "ieee_mul", "ieee_sub", "if_then_else", "im2col", "import_source",
+    "inc_max_nreg", "index_to_coordinates", "infinity", "int", "int16", "int32", "int4", "int64", "int8", "isfinite",
+    "isinf", "isnan", "log", "log10", "log1p", "log2", "long", "loop_break", "macro", "make_tensor", "match_buffer",
+    "max", "max_value", "mbarrier_arrive", "mbarrier_arrive_expect_tx", "mbarrier_expect_tx", "mbarrier_wait_parity",
+    "min", "min_value", "named_barrier_arrive", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger",
+    "popcount", "pow", "prim_func", "print", "ptr", "ptx_commit_group", "ptx_cp_async", "ptx_wait_group",
+    "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
+    "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "rng_init", "rng_rand",
+    "rng_rand_float", "round", "rsqrt", "serial", "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor",
+    "shift_left", "shift_right", "short", "sigmoid", "sin", "sinh", "sqrt", "symbolic", "sync_grid", "sync_threads",
+    "sync_warp", "tan", "tanh", "tfloat32", "thread_binding", "thread_return", "tma_copy", "tma_store_wait",
+    "transpose", "trunc", "truncdiv", "truncmod", "tvm_access_ptr", "tvm_thread_allreduce", "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "type_annotation", "uint", "uint16", "uint32", "uint4", "uint64",
+    "uint8", "unroll", "use_swizzle", "vectorized", "view", "wait_wgmma", "warp_reduce_bitand", "warp_reduce_bitor",
+    "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "warpgroup_fence_operand", "wgmma_gemm", "ws",
+]
+# fmt: on
+
+if not _TYPE_CHECKING:  # editors should still flag a misspelt name
+
+    def __getattr__(name):
+        raise _missing_name(name, __all__)

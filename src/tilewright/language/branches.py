@@ -1,0 +1,185 @@
+"""Run-time choices: conditional expressions, short-circuit logic, and `if` in both its spellings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from tilewright.diagnostics import Position
+from tilewright.ir import statements
+from tilewright.ir.arithmetic import FALSE, TRUE, apply, cast, negate, select
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.expr import Const, Expr, Load
+from tilewright.ir.statements import Block, Store
+from tilewright.language.builder import Builder, OpenBlock, active, current, error
+from tilewright.language.scalars import Operand, Scalar, common_type, convert, promote, to_condition, unwrap, wrap
+
+LONGEST_CHAIN = 64
+"""An `elif` chain starts again at the outer level after this many cases, so that blocks do not nest without limit."""
+
+
+def is_run_time(value: Any) -> bool:
+    return isinstance(value, Scalar) and not isinstance(value._expr, Const)
+
+
+def emit_if(builder: Builder, condition: Expr, then: Block, otherwise: Block, at: Position | None) -> None:
+    if isinstance(condition, Const):
+        builder.block.statements += then if condition is TRUE else otherwise
+    elif then or otherwise:
+        builder.emit(statements.If(condition, then, otherwise, at=at))
+
+
+@contextmanager
+def only_if(builder: Builder, condition: Expr) -> Iterator[None]:
+    at = builder.at
+    with builder.nested("branch") as block:
+        yield
+    emit_if(builder, condition, block.body, (), at)
+
+
+class Chain:
+    """`if`, `elif`, ... After each case, statements go to its other side, until `finish`."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._cases: list[tuple[Expr, Block, Position | None]] = []
+        self._taken: list[OpenBlock] = []
+        self._outer, self._start, _ = builder.now()
+
+    @contextmanager
+    def case(self, condition: Expr) -> Iterator[None]:
+        builder, at = self._builder, self._builder.at
+        with builder.nested("branch") as then:
+            yield
+        self._cases.append((condition, then.body, at))
+        self._taken.append(then)
+        if len(self._cases) == LONGEST_CHAIN and builder.kernel:
+            self._restart(at)
+        otherwise = builder.open("branch")
+        for taken in self._taken:
+            taken.otherwise = otherwise
+
+    def _restart(self, at: Position | None) -> None:
+        builder = self._builder
+        undecided = builder.variable("undecided", BOOL)
+        builder.open("branch")
+        builder.emit(Store(undecided, TRUE, at=at))
+        self.finish()
+        self._outer.snapshots.setdefault(self._start, []).append(Store(undecided, FALSE, at=at))
+        self._cases.append((negate(undecided), (), at))
+
+    def finish(self) -> None:
+        while self._cases:
+            condition, then, at = self._cases.pop()
+            emit_if(self._builder, condition, then, self._builder.close(), at)
+
+
+def _side(builder: Builder, compute: Callable[[], Any]) -> tuple[Any, Block]:
+    """What one side of a choice gives, with the statements that it needs first."""
+    with builder.nested("branch") as block:
+        value = compute()
+        value = value._read() if isinstance(value, Scalar) else value
+    return value, block.body
+
+
+def _sides_type(a: Any, b: Any) -> Any:
+    for side in (a, b):
+        if hasattr(side, "_region") or isinstance(side, tuple | list | str | None):
+            raise error(f"a run-time condition can only choose between numbers, not `{side}`", "use an `if` statement")
+    return common_type(*(side.dtype if isinstance(side, Expr) else unwrap(side).dtype for side in (a, b)))
+
+
+def _converted(value: Any, dtype: Any) -> Expr:
+    return cast(value, dtype) if isinstance(value, Expr) else convert(value, dtype)
+
+
+def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Scalar:
+    """`first() if test else second()`, where effects happen only on the side that is chosen."""
+    if (builder := active()) is None:
+        return if_then_else(test, first(), second())
+    condition = to_condition(test)
+    at = builder.at
+    (a, before_a), (b, before_b) = _side(builder, first), _side(builder, second)
+    dtype = _sides_type(a, b)
+    a, b = _converted(a, dtype), _converted(b, dtype)
+    if not (before_a or before_b):
+        return wrap(select(condition, a, b))
+    result: Load = builder.variable("chosen", dtype)
+    emit_if(builder, condition, (*before_a, Store(result, a, at=at)), (*before_b, Store(result, b, at=at)), at)
+    return Scalar(builder.let("chosen", result))
+
+
+def short_circuit(is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
+    """`left and right()`, or `left or right()`."""
+    if not is_run_time(left):
+        return right() if bool(left) == is_and else left
+    builder, condition = current(), to_condition(left)
+    at = builder.at
+    rest, before = _side(builder, lambda: Scalar(to_condition(right())))
+    if not before:
+        return wrap(apply("and" if is_and else "or", condition, rest))
+    result = builder.variable("holds", BOOL)
+    decided, undecided = (Store(result, Const(not is_and, BOOL), at=at),), (*before, Store(result, rest, at=at))
+    emit_if(builder, condition if is_and else negate(condition), undecided, decided, at)
+    return Scalar(builder.let("holds", result))
+
+
+def if_then_else(cond: Operand, t: Operand, f: Operand) -> Scalar:
+    """`t` if `cond` holds, else `f`, promoted to one dtype. Only the chosen side is evaluated."""
+    return wrap(select(to_condition(cond), *promote(t, f)))
+
+
+def Select(condition: Operand, true_value: Operand, false_value: Operand) -> Scalar:
+    """As `if_then_else`, but both sides may be evaluated."""
+    return if_then_else(condition, true_value, false_value)
+
+
+def And(*conditions: Operand) -> Scalar:
+    """Whether all the conditions hold."""
+    return wrap(reduce(lambda a, b: apply("and", a, b), map(to_condition, conditions), TRUE))
+
+
+def Or(*conditions: Operand) -> Scalar:
+    """Whether any of the conditions holds."""
+    return wrap(reduce(lambda a, b: apply("or", a, b), map(to_condition, conditions), FALSE))
+
+
+def Not(condition: Operand) -> Scalar:
+    """Whether the condition does not hold."""
+    return wrap(negate(to_condition(condition)))
+
+
+@contextmanager
+def If(condition: Operand) -> Iterator[None]:
+    """A run-time branch as a `with` block, which holds a `with T.Then():` and perhaps a `with T.Else():`."""
+    builder = current("T.If")
+    test, at = to_condition(condition), builder.at
+    with builder.nested("branch") as block:
+        block.sides = sides = {}
+        yield
+    if block.body or "then" not in sides:
+        raise error("T.If must hold a `with T.Then():`, perhaps a `with T.Else():`, and nothing more")
+    emit_if(builder, test, sides["then"].body, sides["else"].body if "else" in sides else (), at)
+
+
+@contextmanager
+def _side_block(side: str) -> Iterator[None]:
+    builder = current(f"T.{side.title()}")
+    if (sides := builder.block.sides) is None or side in sides:
+        raise error(f"T.{side.title()} belongs directly inside a `with T.If(...):`, once")
+    with builder.nested("branch") as sides[side]:
+        if "then" in sides and side == "else":
+            sides["then"].otherwise = sides[side]
+        yield
+
+
+def Then() -> Any:
+    """The block of a `T.If` that runs when its condition holds."""
+    return _side_block("then")
+
+
+def Else() -> Any:
+    """The block of a `T.If` that runs when its condition does not hold."""
+    return _side_block("else")

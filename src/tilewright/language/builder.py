@@ -1,0 +1,272 @@
+"""The program under construction: its open blocks, the user's current line, and which values are still good."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Literal
+from weakref import WeakSet
+
+from tilewright.diagnostics import Position, ProgramError
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Expr, Load, Var
+from tilewright.ir.program import Options
+from tilewright.ir.statements import Block, Let, Stmt
+from tilewright.ir.traverse import bound_by, buffer_of
+
+BlockKind = Literal["host", "kernel", "role", "branch", "loop", "parallel"]
+
+DEEPEST_NESTING = 150
+"""Later stages walk blocks recursively."""
+
+dynamic_sizes: WeakSet[Var] = WeakSet()
+"""The variables of `T.dynamic`, which no statement binds."""
+
+
+class OpenBlock:
+    """Statements being gathered. `body` holds them once the block has closed."""
+
+    def __init__(self, kind: BlockKind, parent: OpenBlock | None, opened: int) -> None:
+        self.kind, self.parent, self.opened = kind, parent, opened
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.loop: OpenBlock | None = self if kind in ("loop", "parallel") else parent and parent.loop
+        self.in_parallel: bool = kind == "parallel" or bool(parent and parent.in_parallel)
+        self.in_branch: bool = kind == "branch" or bool(parent and parent.in_branch)
+        self.statements: list[Stmt] = []
+        self.snapshots: dict[int, list[Stmt]] = {}
+        """What goes before the statement at each position."""
+        self.variables: list[Var] = []
+        self.is_open = True
+        self.otherwise: OpenBlock | None = None
+        """For the first side of a branch: the second."""
+        self.sides: dict[str, OpenBlock] | None = None
+        """For a `T.If`: its `T.Then` and `T.Else`."""
+        self.body: Block = ()
+
+    def close(self) -> None:
+        self.is_open = False
+        for position in sorted(self.snapshots, reverse=True):
+            self.statements[position:position] = self.snapshots[position]
+        self.body = tuple(self.statements)
+
+
+Moment = tuple[OpenBlock, int, int]
+"""When a value was computed: the block, how many statements it had, and the builder's clock."""
+
+
+@dataclass
+class OpenKernel:
+    """What the statements of a `T.Kernel` block need to know about it, and what they say about it."""
+
+    grid: tuple[Expr, ...]
+    block_indices: tuple[Var, ...]
+    thread: Var
+    thread_extents: tuple[int, int, int]
+    prelude: list[str]
+    band: tuple[Literal["row", "column"], int] | None = None
+    layouts: dict[Buffer, tuple[Any, Position | None]] = field(default_factory=dict)
+    safe_values: dict[Buffer, Expr] = field(default_factory=dict)
+    reducer: Any = None
+    """The latest `T.comm_reducer` given to `T.attr`."""
+    random_state: Buffer | None = None
+
+    @property
+    def threads(self) -> int:
+        return self.thread.high + 1
+
+
+class Builder:
+    def __init__(self, name: str, file: str) -> None:
+        self.name, self.file = name, file
+        self.node: ast.expr | ast.stmt | None = None
+        """The piece of the user's source that is running."""
+        self.hint: tuple[str, ...] = ()
+        """The names that the value being computed is about to get."""
+        self.block = OpenBlock("host", None, 0)
+        self.kernel: OpenKernel | None = None
+        self.kernel_count = 0
+        self.scratch: list[Buffer] = []
+        self.options = Options()
+        self.prelude: list[str] = []
+        """CUDA text imported outside any kernel, which every later kernel gets."""
+        self.host_assertions: list[Stmt] = []
+        """Run-time assertions made outside any kernel, which the next kernel checks."""
+        self.sizes_used: dict[Var, Position | None] = {}
+        self.clock = 0
+        self.calls = 0
+        """How many macro calls are open."""
+
+        # Eager functions only.
+        self.constants: Mapping[str, int] | None = None
+        """The values of `T.const` names; `None` while they are symbols."""
+        self.symbols: dict[Var, str] = {}
+        self.results: list[Buffer] | None = None
+        self.on_launch: Callable[[], None] = lambda: None
+
+        self._live: set[Var] = set()
+        self._written: dict[Buffer, int] = {}
+        self._waited = 0
+        self._position: tuple[object, Position | None] = (None, None)
+
+    @property
+    def at(self) -> Position | None:
+        node = self.node
+        if node is not None and node is not self._position[0]:
+            start, end = node.col_offset, (node.end_col_offset or 0) if node.end_lineno == node.lineno else 0
+            if not (text := linecache.getline(self.file, node.lineno)).isascii():  # the parser counts bytes
+                start, end = (len(text.encode()[:offset].decode(errors="ignore")) for offset in (start, end))
+            self._position = node, Position(self.file, node.lineno, start, end)
+        return self._position[1]
+
+    def take_name(self, default: str) -> str:
+        return self.take_names(default)[0]
+
+    def take_names(self, *defaults: str) -> tuple[str, ...]:
+        """The user's names for the values being made, where there are just as many."""
+        names, self.hint = self.hint, ()
+        if len(names) != len(defaults):
+            return defaults
+        return tuple(name if name.strip("_") else default for name, default in zip(names, defaults))
+
+    def emit(self, stmt: Stmt) -> None:
+        self.block.statements.append(stmt)
+        self.clock += 1
+        for operand in stmt.written_operands():
+            self._written[buffer_of(operand).root] = self.clock
+        if stmt.binds and not stmt.blocks:
+            self.define(*bound_by(stmt))
+        elif not (stmt.blocks or stmt.writes) or getattr(stmt, "waits", False):
+            self._waited = self.clock  # after a barrier or a wait, others' writes may show
+
+    def define(self, *variables: Var) -> None:
+        self.block.variables += variables
+        self._live.update(variables)
+
+    def let(self, name: str, value: Expr) -> Var:
+        var = Var.like(name, value)
+        self.emit(Let(var, value, at=self.at))
+        return var
+
+    def settle(self, value: Expr, name: str = "value") -> Expr:
+        """The value as it is now, in a form that loads nothing."""
+        return self.let(name, value) if value.buffers else value
+
+    def variable(self, name: str, dtype: DType) -> Load:
+        return Buffer(name, (), dtype, Scope.LOCAL, at=self.at).load()
+
+    def open(self, kind: BlockKind, *variables: Var) -> OpenBlock:
+        if self.block.depth >= DEEPEST_NESTING:
+            raise error(f"blocks are nested more than {DEEPEST_NESTING} deep")
+        self.clock += 1
+        self.block = OpenBlock(kind, self.block, self.clock)
+        self.define(*variables)
+        return self.block
+
+    def close(self) -> Block:
+        block = self.block
+        block.close()
+        self._live.difference_update(block.variables)
+        self.block = block.parent or block
+        return block.body
+
+    @contextmanager
+    def nested(self, kind: BlockKind, *variables: Var) -> Iterator[OpenBlock]:
+        yield self.open(kind, *variables)
+        self.close()
+
+    def now(self) -> Moment:
+        return self.block, len(self.block.statements), self.clock
+
+    def as_of(self, value: Expr, moment: Moment | None) -> Expr:
+        """`value` as it was at `moment`. If what it loads may have changed since, it gets a `Let` back there."""
+        if not value.variables <= self._live:
+            self._admit(value)
+        if moment is None or not value.buffers or moment[2] == self.clock:
+            return value
+        block, position, clock = moment
+        changed = self._waited > clock or any(self._written.get(b.root, 0) > clock for b in value.buffers)
+        if not changed and block.loop is self.block.loop:
+            return value
+        if not block.is_open:
+            raise _escaped("this value")
+        var = Var.like("earlier", value)
+        block.snapshots.setdefault(position, []).append(Let(var, value, at=self.at))
+        block.variables.append(var)
+        self._live.add(var)
+        return var
+
+    def _admit(self, value: Expr) -> None:
+        for var in value.variables - self._live:
+            if var not in dynamic_sizes:
+                raise _escaped(f"`{var.name}`")
+            self.sizes_used[var] = self.at
+            self._live.add(var)
+
+    def in_kernel(self, what: str) -> OpenKernel:
+        if self.kernel is None:
+            raise error(f"{what} is only allowed inside a kernel", "move it into a `with T.Kernel(...)` block")
+        return self.kernel
+
+
+def _escaped(what: str) -> ProgramError:
+    return error(
+        f"{what} was computed inside a run-time loop, branch or kernel that has ended",
+        "keep the value in a T.alloc_var that is made before that block",
+    )
+
+
+_active: ContextVar[Builder | None] = ContextVar("builder", default=None)
+active = _active.get
+"""The builder of the program being traced, or `None` in host code."""
+
+
+@contextmanager
+def building(builder: Builder | None) -> Iterator[None]:
+    token = _active.set(builder)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def current(what: str = "this operation") -> Builder:
+    if (builder := active()) is None:
+        raise error(f"{what} is only allowed while a program is traced", "use it in a @T.prim_func or @jit function")
+    return builder
+
+
+def inside_kernel(what: str) -> Builder:
+    (builder := current(what)).in_kernel(what)
+    return builder
+
+
+def collective(what: str) -> Builder:
+    """The builder, after checking that a block's threads can do `what` together here."""
+    if (builder := inside_kernel(what)).block.in_parallel:
+        raise error(f"{what} is done by all threads together, so it cannot be inside T.Parallel", "move it out")
+    return builder
+
+
+_OWN_FILES = (os.path.dirname(__file__) + os.sep, contextmanager.__code__.co_filename)
+
+
+def here() -> Position | None:
+    """The user's line that is running."""
+    if (builder := active()) and builder.node:
+        return builder.at
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_OWN_FILES):
+        frame = frame.f_back
+    return frame and Position(frame.f_code.co_filename, frame.f_lineno)
+
+
+def error(message: str, fix: str | None = None) -> ProgramError:
+    return ProgramError(message, here(), fix)

@@ -1,0 +1,199 @@
+"""What a program says about its arguments: tensor annotations, sizes, and results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tilewright.ir.arithmetic import cast
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.dtypes import INDEX, INT32, INT64, POINTER, DType
+from tilewright.ir.expr import Const, Expr, Var
+from tilewright.ir.program import LARGEST_SIZE
+from tilewright.language import dtypes
+from tilewright.language.builder import current, dynamic_sizes, error
+from tilewright.language.scalars import Integer, Scalar, from_extent, is_scalar, to_index
+from tilewright.language.tensors import Array
+
+Shape = Sequence[Integer] | Scalar | int
+
+
+def to_shape(shape: Any, what: str = "an extent") -> tuple[Expr, ...]:
+    if not is_scalar(shape) and (isinstance(shape, str) or not hasattr(shape, "__iter__")):
+        raise error(f"a shape is an integer or a sequence of integers, not {shape!r}")
+    extents = tuple(to_index(extent, what) for extent in ((shape,) if is_scalar(shape) else shape))
+    for extent in extents:
+        if isinstance(extent, Const) and extent.value < 0:
+            raise error(f"{what} cannot be negative, but it is {extent.value}")
+    return extents
+
+
+@dataclass(frozen=True)
+class TensorType:
+    extents: tuple[Expr, ...]
+    element: DType
+    declared_strides: tuple[Expr, ...] | None = None
+
+    @property
+    def shape(self) -> list[Integer]:
+        return list(map(from_extent, self.extents))
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.from_ir(self.element)
+
+
+class Annotation:
+    """A kind of annotation, written bare, called, or with brackets."""
+
+    is_parameter: ClassVar[bool] = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        return self(*key) if isinstance(key, tuple) and not all(map(is_scalar, key)) else self(key)
+
+    def __or__(self, other: Any) -> Annotation:
+        return self
+
+    __ror__ = __or__
+
+
+def _element(dtype: Any) -> DType:
+    return INT64 if (element := dtypes.to_ir(dtype)) is POINTER else element
+
+
+class _Tensor(Annotation):
+    def __call__(self, shape: Shape, dtype: Any = "float32", *, strides: Any = None, scope: Any = None) -> TensorType:
+        """A row-major tensor in global memory: `T.Tensor((m, n), "float16")` or `T.Tensor[[m, n], T.float16]`."""
+        if strides:
+            return StridedTensor(shape, strides, dtype)
+        return TensorType(to_shape(shape), _element(dtype))
+
+
+class _StridedTensor(Annotation):
+    def __call__(self, shape: Shape, strides: Shape, dtype: Any = "float32") -> TensorType:
+        """A tensor with these strides, counted in elements."""
+        extents, steps = to_shape(shape), to_shape(strides, "a stride")
+        if len(extents) != len(steps):
+            raise error(f"the shape has {len(extents)} entries but there are {len(steps)} strides")
+        return TensorType(extents, _element(dtype), steps)
+
+
+class _MacroAnnotation(Annotation):
+    is_parameter = False
+
+
+Tensor = _Tensor()
+StridedTensor = _StridedTensor()
+SharedBuffer = _MacroAnnotation()
+FragmentBuffer = _MacroAnnotation()
+LocalBuffer = _MacroAnnotation()
+Ref = _MacroAnnotation()
+"""Annotates a macro's parameter that aliases the caller's variable or element."""
+
+
+def declares_parameter(annotation: Any) -> bool:
+    if isinstance(annotation, Annotation):
+        return annotation.is_parameter
+    return isinstance(annotation, TensorType | dtypes.dtype)
+
+
+class Pointer:
+    """A `T.ptr` parameter. `T.make_tensor` says which tensor it is."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.buffer: Buffer | None = None
+
+
+def declare(name: str, annotation: Any) -> tuple[Buffer | Var | Pointer, Any]:
+    """A parameter, and the value by which the program refers to it."""
+    builder = current()
+    if isinstance(annotation, TensorType):
+        buffer = tensor_of(name, annotation)
+        return buffer, Array(buffer)
+    if isinstance(annotation, Annotation):
+        raise error(f"the tensor `{name}` needs a shape and a dtype", f'write `{name}: T.Tensor((m, n), "float32")`')
+    if not isinstance(annotation, str) and annotation not in (int, float, bool):
+        raise error(
+            f"the parameter `{name}` must be annotated as a tensor or with a dtype",
+            f'write `{name}: T.Tensor((m, n), "float32")` or `{name}: T.int32`',
+        )
+    if (dtype := dtypes.to_ir(annotation)) is POINTER:
+        return (pointer := Pointer(name)), pointer
+    builder.define(var := Var(name, dtype))
+    return var, Scalar(var)
+
+
+def tensor_of(name: str, kind: TensorType) -> Buffer:
+    if any(extent.buffers for extent in (*kind.extents, *(kind.declared_strides or ()))):
+        raise error(f"the shape of `{name}` cannot depend on a tensor's contents")
+    return Buffer(name, kind.extents, kind.element, Scope.GLOBAL, kind.declared_strides, at=current().at)
+
+
+def make_tensor(ptr: Any, shape: Shape, dtype: Any = "float32", strides: Any = None) -> Array:
+    """The tensor that a `T.ptr` parameter points to."""
+    if not isinstance(ptr, Pointer):
+        raise error(
+            "T.make_tensor needs a T.ptr parameter: tensors at addresses computed at run time are not supported",
+            "pass one tensor that holds them all, and a table of offsets",
+        )
+    if ptr.buffer is not None:
+        raise error(f"`{ptr.name}` has been made into a tensor already", "use T.view on that tensor")
+    ptr.buffer = tensor_of(ptr.name, Tensor(shape, dtype, strides=strides))
+    return Array(ptr.buffer)
+
+
+def _each_name(names: str, make: Any) -> Any:
+    if not (split := names.replace(",", " ").split()):
+        raise error("a size needs a name")
+    made = tuple(map(make, split))
+    return made if len(made) > 1 or "," in names else made[0]
+
+
+def _size(name: str, dtype: DType) -> Var:
+    if not dtype.is_integer:
+        raise error(f"the size `{name}` must have an integer dtype, not {dtype}")
+    var = Var(name, INDEX, 0, LARGEST_SIZE if dtype.bits <= 32 else 2**48)
+    dynamic_sizes.add(var)
+    return var
+
+
+def dynamic(names: str, dtype: Any = "int32") -> Any:
+    """A size that each call takes from its tensors' shapes or strides. Several names give a tuple."""
+    held = dtypes.to_ir(dtype)
+    return _each_name(names, lambda name: Scalar(cast(_size(name, held), INT64 if held.bits > 32 else INT32)))
+
+
+def const(names: str, dtype: Any = "int32") -> Any:
+    """In an eager function, a Python int taken from the tensors' shapes or strides. Each new value compiles again."""
+    builder = current("T.const")
+    if builder.results is None:
+        raise error("T.const belongs in eager functions", "pass the value to the factory, or use T.dynamic")
+
+    def make(name: str) -> Integer:
+        if builder.constants is None:
+            builder.symbols[var := _size(name, INT32)] = name
+            return Scalar(cast(var, INT32))
+        if name not in builder.constants:
+            raise error(f"the constant `{name}` is not, by itself, an extent or a stride of any argument")
+        return builder.constants[name]
+
+    return _each_name(names, make)
+
+
+def empty(*shape: Any, dtype: Any = "float32") -> Array:
+    """In an eager function, an uninitialised tensor that each call allocates and returns."""
+    builder = current("T.empty")
+    if builder.results is None:
+        raise error("T.empty belongs in eager functions", "declare a parameter, and name it in `out_idx`")
+    if builder.block.kind != "host":
+        raise error("T.empty must come outside kernels and run-time control flow")
+    if len(shape) > 1 and not is_scalar(shape[-1]):
+        shape, dtype = shape[:-1], shape[-1]
+    buffer = tensor_of(builder.take_name("result"), Tensor(shape[0] if len(shape) == 1 else shape, dtype))
+    builder.results.append(buffer)
+    return Array(buffer)

@@ -1,0 +1,98 @@
+"""Addresses, and calls of the program's own CUDA."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from tilewright.ir.arithmetic import ZERO
+from tilewright.ir.dtypes import POINTER
+from tilewright.ir.expr import Address, Expr, Load, Var
+from tilewright.isa.escapes import Extern
+from tilewright.language import dtypes
+from tilewright.language.builder import current, error
+from tilewright.language.scalars import Integer, Scalar, to_index, unwrap
+from tilewright.language.tensors import Element, Tile, following, place_of
+
+
+class Reference(Scalar):
+    """An element's address, and whether its user may write there."""
+
+    __slots__ = ("_element", "_writable")
+
+    def __init__(self, place: Load, writable: bool) -> None:
+        super().__init__(Address(place.buffer, place.args))
+        self._element, self._writable = Element(place), writable
+
+    def _read(self) -> Expr:
+        place = self._element._place()
+        return Address(place.buffer, place.args)
+
+
+def address(operand: Any) -> Address:
+    place = _place(operand)
+    return Address(place.buffer, place.args)
+
+
+def _place(operand: Any) -> Load:
+    return place_of(operand._element if isinstance(operand, Reference) else operand, "what is pointed to")
+
+
+def access_ptr(
+    base: Tile | Element, access_type: str | int = "r", *extents: Any, offset: Integer = 0, extent: Any = None
+) -> Scalar:
+    """The address `offset` elements past a buffer's start or an element. `access_type` is "r", "w" or "rw"."""
+    modes: dict[str | int, bool] = {"r": False, "w": True, "rw": True, 1: False, 2: True, 3: True}
+    if access_type not in modes:
+        raise error(f'access_type must be "r", "w" or "rw", not {access_type!r}')
+    place, step = _place(base), to_index(offset, "an offset")
+    return Reference(place if step is ZERO else following(place, step), modes[access_type])
+
+
+def address_of(element: Tile | Element) -> Scalar:
+    """An element's address, for reading and writing."""
+    return access_ptr(element, "rw")
+
+
+def type_annotation(dtype: Any) -> dtypes.dtype:
+    """The dtype, as `T.tvm_access_ptr` takes it."""
+    return dtypes.dtype(dtype)
+
+
+def tvm_access_ptr(ptype: Any, data: Scalar, offset: Integer, extent: Any, rw_mask: int) -> Scalar:
+    """The address `offset` elements past `buffer.data`. `rw_mask` is 1 to read, 2 to write, 3 for both."""
+    if dtypes.to_ir(ptype).bits != (own := _place(data).dtype).bits:
+        raise error(f"the offset must count elements of the buffer's own {own}, not of {ptype}", "use T.view first")
+    return access_ptr(data, rw_mask, offset=offset)  # type: ignore[arg-type]
+
+
+def call_extern(dtype: Any, func_name: str, *args: Any) -> Any:
+    """Calls a CUDA function that returns `dtype`, or nothing for "handle". The interpreter cannot run it.
+
+    Arguments are scalars, strings and addresses. Supply the function with `T.import_source` or a kernel's `prelude`.
+    """
+    builder = current("T.call_extern")
+    if not isinstance(func_name, str) or not re.fullmatch(r"[A-Za-z_:][\w:]*(<[\w\s:,<>*&+-]*>)?", func_name):
+        raise error(f"{func_name!r} is not the name of a CUDA function")
+    name = builder.take_name("returned")
+    values = [arg.data if isinstance(arg, Tile) else arg for arg in args]
+    operands = tuple(str(value) if isinstance(value, str) else unwrap(value) for value in values)
+    pointed = [(address(value).buffer, value._writable) for value in values if isinstance(value, Reference)]
+    written = tuple(dict.fromkeys(buffer for buffer, writable in pointed if writable))
+    returns = POINTER if dtype in ("void", "", None) else dtypes.to_ir(dtype)
+    result = None if returns is POINTER else Var(name, returns)
+    builder.emit(Extern(result, func_name, operands, written, at=builder.at))
+    return result and Scalar(result)
+
+
+def import_source(source: str | None = None) -> None:
+    """Puts CUDA text before the kernel."""
+    builder = current("T.import_source")
+    if source is not None and not isinstance(source, str):
+        raise error(f"T.import_source needs CUDA text, not {type(source).__name__}")
+    if source:
+        (builder.kernel or builder).prelude.append(source)
+
+
+def evaluate(value: Any) -> None:
+    """Does nothing more: an operation takes effect where it is called."""

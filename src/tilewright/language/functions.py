@@ -1,0 +1,397 @@
+"""Functions of scalars. Mathematical ones keep a float's dtype, and take an integer as float32."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.ir import arithmetic
+from tilewright.ir.arithmetic import apply
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.expr import Const
+from tilewright.language import dtypes
+from tilewright.language.builder import error
+from tilewright.language.scalars import (
+    Integer,
+    Operand,
+    Scalar,
+    binary,
+    is_scalar,
+    promote_to_float,
+    type_of,
+    unwrap,
+    wrap,
+)
+
+
+def _are_ints(*values: Any) -> bool:
+    return all(hasattr(value, "__index__") and not isinstance(value, Scalar) for value in values)
+
+
+def _truncated(a: int, b: int) -> int:
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+def _binary(name: str, on_ints: Callable[[int, int], int], a: Any, b: Any) -> Any:
+    """Python integers give a Python integer, so that host code can use the same functions."""
+    return on_ints(operator.index(a), operator.index(b)) if _are_ints(a, b) else binary(name, a, b)
+
+
+def floordiv(a: Integer, b: Integer) -> Any:
+    """`a // b`, which rounds toward minus infinity."""
+    return _binary("floordiv", operator.floordiv, a, b)
+
+
+def floormod(a: Integer, b: Integer) -> Any:
+    """`a % b`, which has the sign of `b`."""
+    return _binary("floormod", operator.mod, a, b)
+
+
+def ceildiv(a: Integer, b: Integer) -> Any:
+    """`(a + b - 1) // b`: how many tiles of `b` cover `a`. Also for host code."""
+    return floordiv(a + (b - 1), b)
+
+
+def truncdiv(a: Integer, b: Integer) -> Any:
+    """The quotient rounded toward zero, as in C."""
+    return _binary("truncdiv", _truncated, a, b)
+
+
+def truncmod(a: Integer, b: Integer) -> Any:
+    """The remainder with the sign of `a`, as in C."""
+    return _binary("truncmod", lambda x, y: x - _truncated(x, y) * y, a, b)
+
+
+def min(a: Operand, b: Operand, *more: Operand) -> Any:
+    """The smallest operand. A NaN is ignored."""
+    least = _binary("min", builtins.min, a, b)
+    return min(least, *more) if more else least
+
+
+def max(a: Operand, b: Operand, *more: Operand) -> Any:
+    """The largest operand. A NaN is ignored."""
+    most = _binary("max", builtins.max, a, b)
+    return max(most, *more) if more else most
+
+
+def clamp(x: Operand, min_val: Operand, max_val: Operand) -> Any:
+    """`min(max(x, min_val), max_val)`."""
+    return min(max(x, min_val), max_val)
+
+
+def abs(x: Operand) -> Any:
+    """The absolute value."""
+    return builtins.abs(x if _are_ints(x) else Scalar(unwrap(x)))
+
+
+def bitwise_and(a: Integer, b: Integer) -> Any:
+    """`a & b`."""
+    return a & b
+
+
+def bitwise_or(a: Integer, b: Integer) -> Any:
+    """`a | b`."""
+    return a | b
+
+
+def bitwise_xor(a: Integer, b: Integer) -> Any:
+    """`a ^ b`."""
+    return a ^ b
+
+
+def bitwise_not(x: Integer) -> Any:
+    """`~x`."""
+    return ~x
+
+
+def shift_left(x: Integer, count: Integer) -> Any:
+    """`x << count`."""
+    return x << count
+
+
+def shift_right(x: Integer, count: Integer) -> Any:
+    """`x >> count`, which keeps the sign of a signed type."""
+    return x >> count
+
+
+def _bit_count(name: str, x: Integer) -> Scalar:
+    if not (value := unwrap(x)).dtype.is_integer:
+        raise error(f"T.{name} needs an integer, not {value.dtype}")
+    return wrap(apply(name, value))
+
+
+def popcount(x: Integer) -> Scalar:
+    """How many bits are set."""
+    return _bit_count("popcount", x)
+
+
+def clz(x: Integer) -> Scalar:
+    """How many zero bits come before the highest one."""
+    return _bit_count("clz", x)
+
+
+def cast(value: Operand, dtype: Any) -> Scalar:
+    """Converts. Floats truncate to integers and round to even when narrowed; float8 saturates."""
+    return dtypes.dtype(dtype)(value)
+
+
+def Cast(dtype: Any, value: Operand) -> Scalar:
+    """`T.cast`, with the dtype first."""
+    return dtypes.dtype(dtype)(value)
+
+
+def reinterpret(value: Any, dtype: Any) -> Scalar:
+    """The same bits as another dtype of the same width. The arguments may come in either order."""
+    if not is_scalar(value):
+        value, dtype = dtype, value
+    bits, target = unwrap(value), dtypes.to_ir(dtype)
+    if bits.dtype.bits != target.bits:
+        widths = f"{bits.dtype} has {bits.dtype.bits} bits and {target} has {target.bits}"
+        raise error(f"T.reinterpret keeps the bits, but {widths}", "convert to an integer of the right width first")
+    if isinstance(bits, Const) and not target.is_float:
+        return Scalar(Const(bits.dtype.to_bits(bits.value), target))
+    return wrap(arithmetic.reinterpret(bits, target))
+
+
+def infinity(dtype: Any) -> Scalar:
+    """Positive infinity; the largest value of a type that has none."""
+    held = dtypes.to_ir(dtype)
+    return Scalar(Const(math.inf if held.has_infinity else held.largest, held))
+
+
+def max_value(dtype: Any) -> Scalar:
+    """The largest finite value."""
+    held = dtypes.to_ir(dtype)
+    return Scalar(Const(held.largest, held))
+
+
+def min_value(dtype: Any) -> Scalar:
+    """The most negative finite value."""
+    held = dtypes.to_ir(dtype)
+    return Scalar(Const(held.smallest, held))
+
+
+def _math(name: str, *operands: Operand) -> Scalar:
+    return wrap(apply(name, *promote_to_float(*operands)))
+
+
+def _rounding(name: str, x: Operand) -> Scalar:
+    return _math(name, x) if type_of(x).is_float else Scalar(unwrap(x))
+
+
+def _test(name: str, x: Operand) -> Scalar:
+    return _math(name, x) if type_of(x).is_float else Scalar(Const(name == "isfinite", BOOL))
+
+
+def _ieee(name: str, rounding_mode: str, *operands: Operand) -> Scalar:
+    if rounding_mode != "rn":
+        raise error(f'only the rounding mode "rn" is supported, not {rounding_mode!r}')
+    return _math(name, *operands)
+
+
+def pow(x: Operand, y: Operand) -> Scalar:
+    """`x ** y`. A constant integer power is repeated multiplication."""
+    return binary("pow", x, y)
+
+
+def sigmoid(x: Operand) -> Scalar:
+    """`1 / (1 + exp(-x))`."""
+    return 1 / (1 + exp(-Scalar(promote_to_float(x)[0])))
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Scalar:
+    """`a * b + c`, rounded once."""
+    return _math("fma", a, b, c)
+
+
+def exp(x: Operand) -> Scalar:
+    """e to the power `x`."""
+    return _math("exp", x)
+
+
+def exp2(x: Operand) -> Scalar:
+    """2 to the power `x`."""
+    return _math("exp2", x)
+
+
+def exp10(x: Operand) -> Scalar:
+    """10 to the power `x`."""
+    return _math("exp10", x)
+
+
+def expm1(x: Operand) -> Scalar:
+    """`exp(x) - 1`, accurate near zero."""
+    return _math("expm1", x)
+
+
+def log(x: Operand) -> Scalar:
+    """The natural logarithm."""
+    return _math("log", x)
+
+
+def log2(x: Operand) -> Scalar:
+    """The logarithm to base 2."""
+    return _math("log2", x)
+
+
+def log10(x: Operand) -> Scalar:
+    """The logarithm to base 10."""
+    return _math("log10", x)
+
+
+def log1p(x: Operand) -> Scalar:
+    """`log(1 + x)`, accurate near zero."""
+    return _math("log1p", x)
+
+
+def sqrt(x: Operand) -> Scalar:
+    """The square root."""
+    return _math("sqrt", x)
+
+
+def rsqrt(x: Operand) -> Scalar:
+    """`1 / sqrt(x)`."""
+    return _math("rsqrt", x)
+
+
+def sin(x: Operand) -> Scalar:
+    """The sine of `x` radians."""
+    return _math("sin", x)
+
+
+def cos(x: Operand) -> Scalar:
+    """The cosine of `x` radians."""
+    return _math("cos", x)
+
+
+def tan(x: Operand) -> Scalar:
+    """The tangent of `x` radians."""
+    return _math("tan", x)
+
+
+def asin(x: Operand) -> Scalar:
+    """The inverse sine."""
+    return _math("asin", x)
+
+
+def acos(x: Operand) -> Scalar:
+    """The inverse cosine."""
+    return _math("acos", x)
+
+
+def atan(x: Operand) -> Scalar:
+    """The inverse tangent."""
+    return _math("atan", x)
+
+
+def sinh(x: Operand) -> Scalar:
+    """The hyperbolic sine."""
+    return _math("sinh", x)
+
+
+def cosh(x: Operand) -> Scalar:
+    """The hyperbolic cosine."""
+    return _math("cosh", x)
+
+
+def tanh(x: Operand) -> Scalar:
+    """The hyperbolic tangent."""
+    return _math("tanh", x)
+
+
+def asinh(x: Operand) -> Scalar:
+    """The inverse hyperbolic sine."""
+    return _math("asinh", x)
+
+
+def acosh(x: Operand) -> Scalar:
+    """The inverse hyperbolic cosine."""
+    return _math("acosh", x)
+
+
+def atanh(x: Operand) -> Scalar:
+    """The inverse hyperbolic tangent."""
+    return _math("atanh", x)
+
+
+def erf(x: Operand) -> Scalar:
+    """The error function."""
+    return _math("erf", x)
+
+
+def atan2(y: Operand, x: Operand) -> Scalar:
+    """The angle of the point (`x`, `y`)."""
+    return _math("atan2", y, x)
+
+
+def fmod(x: Operand, y: Operand) -> Scalar:
+    """The remainder of `x / y`, with the sign of `x`."""
+    return _math("fmod", x, y)
+
+
+def copysign(x: Operand, y: Operand) -> Scalar:
+    """The magnitude of `x` with the sign of `y`."""
+    return _math("copysign", x, y)
+
+
+def floor(x: Operand) -> Scalar:
+    """Rounds down, keeping the dtype."""
+    return _rounding("floor", x)
+
+
+def ceil(x: Operand) -> Scalar:
+    """Rounds up, keeping the dtype."""
+    return _rounding("ceil", x)
+
+
+def trunc(x: Operand) -> Scalar:
+    """Rounds toward zero, keeping the dtype."""
+    return _rounding("trunc", x)
+
+
+def round(x: Operand) -> Scalar:
+    """Rounds to the nearest whole number, ties to even, keeping the dtype."""
+    return _rounding("round", x)
+
+
+def isnan(x: Operand) -> Scalar:
+    """Whether `x` is a NaN."""
+    return _test("isnan", x)
+
+
+def isinf(x: Operand) -> Scalar:
+    """Whether `x` is infinite."""
+    return _test("isinf", x)
+
+
+def isfinite(x: Operand) -> Scalar:
+    """Whether `x` is neither infinite nor a NaN."""
+    return _test("isfinite", x)
+
+
+def ieee_add(a: Operand, b: Operand, rounding_mode: str = "rn") -> Scalar:
+    """`a + b`, never fused with another operation."""
+    return _ieee("ieee_add", rounding_mode, a, b)
+
+
+def ieee_sub(a: Operand, b: Operand, rounding_mode: str = "rn") -> Scalar:
+    """`a - b`, never fused with another operation."""
+    return _ieee("ieee_sub", rounding_mode, a, b)
+
+
+def ieee_mul(a: Operand, b: Operand, rounding_mode: str = "rn") -> Scalar:
+    """`a * b`, never fused with another operation."""
+    return _ieee("ieee_mul", rounding_mode, a, b)
+
+
+def ieee_fdiv(a: Operand, b: Operand, rounding_mode: str = "rn") -> Scalar:
+    """`a / b`, correctly rounded even under fast math."""
+    return _ieee("ieee_div", rounding_mode, a, b)
+
+
+def ieee_fsqrt(x: Operand, rounding_mode: str = "rn") -> Scalar:
+    """The square root, correctly rounded even under fast math."""
+    return _ieee("ieee_sqrt", rounding_mode, x)

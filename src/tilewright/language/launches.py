@@ -1,0 +1,190 @@
+"""Kernels, and the indices of their blocks and threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from tilewright.ir import program
+from tilewright.ir.arithmetic import ZERO, less
+from tilewright.ir.expr import Expr, Var
+from tilewright.ir.statements import Role
+from tilewright.isa.base import WARP, WARPGROUP
+from tilewright.isa.sync import ThreadExit
+from tilewright.language.branches import only_if
+from tilewright.language.builder import Builder, OpenKernel, collective, current, error, inside_kernel
+from tilewright.language.layouts import apply_annotations
+from tilewright.language.loops import RunTimeLoop
+from tilewright.language.scalars import Integer, Scalar, from_index, is_scalar, to_index, to_int
+
+MOST_THREADS = 1024
+
+
+@contextmanager
+def Kernel(
+    *grid: Integer,
+    threads: int | Sequence[int] | None = 128,
+    prelude: str | None = None,
+    cluster_dims: Any = None,
+    is_cpu: bool = False,
+) -> Iterator[Any]:
+    """Launches a grid of up to three dimensions, and binds the block's indices: `with T.Kernel(m, n) as (bx, by):`.
+
+    `threads` is a count, or up to three extents. `prelude` is CUDA text that goes before the kernel.
+    """
+    builder = current("T.Kernel")
+    builder.on_launch()
+    if builder.kernel or builder.block.in_parallel:
+        raise error("a kernel cannot be launched inside another kernel or a parallel loop")
+    if is_cpu:
+        raise error("is_cpu is not supported", "leave it out: any kernel runs on the CPU when given CPU arrays")
+    if cluster_dims is not None and math.prod([cluster_dims] if is_scalar(cluster_dims) else cluster_dims) != 1:
+        raise error("thread block clusters are not supported", "use T.Kernel without cluster_dims")
+    if len(grid) > 3:
+        raise error(f"a grid has at most 3 dimensions, not {len(grid)}", "merge two, and split the index with // and %")
+    at, extents = builder.at, tuple(to_index(extent, "a grid's extent") for extent in grid or (1,))
+    if any(extent.buffers for extent in extents):
+        raise error("a grid's extent cannot be read from a tensor", "pass it as a scalar, or as a T.dynamic size")
+    blocks = tuple(map(Var.below, builder.take_names(*("bx", "by", "bz")[: len(extents)]), extents))
+    shape = _block_shape(128 if threads is None else threads)
+    thread = Var.below("tx", math.prod(shape))
+    builder.kernel = kernel = OpenKernel(extents, blocks, thread, shape, [*builder.prelude, *filter(None, [prelude])])
+    with builder.nested("kernel", *blocks, thread) as block:
+        block.statements += builder.host_assertions
+        builder.host_assertions = []
+        yield from_index(blocks[0]) if len(blocks) == 1 else tuple(map(from_index, blocks))
+    body, layouts = apply_annotations(kernel, block.body)
+    builder.kernel, builder.kernel_count = None, builder.kernel_count + 1
+    name = f"{builder.name}_kernel" + (f"_{builder.kernel_count - 1}" if builder.kernel_count > 1 else "")
+    text = "\n".join(dict.fromkeys(kernel.prelude))
+    builder.emit(program.Kernel(name, extents, blocks, kernel.threads, thread, body, layouts, text, kernel.band, at=at))
+
+
+def ClusterKernel(*grid: Integer, threads: Any = 128, cluster_dims: Any = None, prelude: str | None = None) -> Any:
+    """`T.Kernel`. Only clusters of one block are supported."""
+    return Kernel(*grid, threads=threads, prelude=prelude, cluster_dims=cluster_dims)
+
+
+def _block_shape(threads: Any) -> tuple[int, int, int]:
+    extents = [to_int(extent, "the number of threads") for extent in ((threads,) if is_scalar(threads) else threads)]
+    if not 1 <= len(extents) <= 3 or min(extents) < 1 or math.prod(extents) > MOST_THREADS:
+        raise error(f"a block has 1 to {MOST_THREADS} threads in up to three dimensions, but threads={threads}")
+    x, y, z = (*extents, 1, 1)[:3]
+    return x, y, z
+
+
+def _dimension(dim: int) -> int:
+    if dim not in (0, 1, 2):
+        raise error(f"the dimension must be 0, 1 or 2, not {dim}")
+    return dim
+
+
+def thread_index(kernel: OpenKernel, dim: int) -> Expr:
+    return kernel.thread // math.prod(kernel.thread_extents[:dim]) % kernel.thread_extents[dim]
+
+
+def _kernel(what: str) -> OpenKernel:
+    return current(what).in_kernel(what)
+
+
+def get_thread_binding(dim: int = 0) -> Scalar:
+    """The thread's index in its block, along `dim`."""
+    return from_index(thread_index(_kernel("a thread's index"), _dimension(dim)))
+
+
+def get_thread_bindings() -> list[Scalar]:
+    """The thread's three indices."""
+    return [get_thread_binding(dim) for dim in range(3)]
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    """How many threads the block has along `dim`."""
+    return _kernel("a block's extent").thread_extents[_dimension(dim)]
+
+
+def get_block_binding(dim: int = 0) -> Scalar:
+    """The block's index in the grid, along `dim`."""
+    return from_index((*_kernel("a block's index").block_indices, ZERO, ZERO)[_dimension(dim)])
+
+
+def get_block_bindings() -> list[Scalar]:
+    """The block's indices, one for each dimension of the grid."""
+    return list(map(from_index, _kernel("a block's index").block_indices))
+
+
+def get_lane_idx(warp_size: int | None = None) -> Scalar:
+    """The thread's index in its warp."""
+    return from_index(_kernel("a lane's index").thread % (warp_size or WARP))
+
+
+def get_warp_idx(warp_size: int | None = None) -> Scalar:
+    """The warp's index in its block."""
+    return from_index(_kernel("a warp's index").thread // (warp_size or WARP))
+
+
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Scalar:
+    """The index of the thread's group of four warps."""
+    return from_index(_kernel("a warp group's index").thread // ((warp_size or WARP) * (warps_per_group or 4)))
+
+
+class _Binding(RunTimeLoop, Scalar):
+    """An index of the launch, which serves as a value and as a loop."""
+
+    def __init__(self, index: Expr, start: Expr, count: Expr) -> None:
+        @contextmanager
+        def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
+            with only_if(builder, less(index, count)):
+                yield [from_index(start + index)]
+
+        RunTimeLoop.__init__(self, trace)
+        Scalar.__init__(self, from_index(start + index)._expr)
+
+
+def thread_binding(
+    start: Integer, stop: Integer | None = None, thread: str | None = None, *, annotations: Any = None
+) -> Any:
+    """A loop whose variable is an index of the enclosing kernel, named as in CUDA: "threadIdx.x", "blockIdx.y"."""
+    kernel = _kernel("T.thread_binding")
+    if isinstance(stop, str):
+        stop, thread = None, stop
+    first, end = (ZERO, to_index(start)) if stop is None else (to_index(start), to_index(stop))
+    indices = {f"threadIdx.{axis}": thread_index(kernel, dim) for dim, axis in enumerate("xyz")}
+    indices |= {f"blockIdx.{axis}": index for axis, index in zip("xyz", (*kernel.block_indices, ZERO, ZERO))}
+    if thread not in indices:
+        raise error(f"`thread` must be one of {', '.join(indices)}, not {thread!r}")
+    index = indices[thread]
+    if (count := end - first).low > index.high + 1:
+        raise error(f"the loop has {count} trips, but the kernel has only {index.high + 1} along {thread}")
+    return _Binding(index, first, count)
+
+
+@contextmanager
+def ws(*groups: int) -> Iterator[None]:
+    """A block that only these groups of 128 threads run. Its tile operations are divided among them."""
+    builder = collective("T.ws")
+    numbers = sorted({to_int(group, "a warp group's number") for group in groups})
+    threads, at = builder.in_kernel("T.ws").threads, builder.at
+    if not numbers or numbers[0] < 0 or numbers[-1] * WARPGROUP >= threads:
+        raise error(f"T.ws{groups} does not name warp groups of a block of {threads} threads")
+    if numbers != list(range(numbers[0], numbers[-1] + 1)):
+        raise error(f"the warp groups of T.ws must be consecutive, not {numbers}")
+    with builder.nested("role") as block:
+        yield
+    builder.emit(Role(range(numbers[0] * WARPGROUP, min((numbers[-1] + 1) * WARPGROUP, threads)), block.body, at=at))
+
+
+def thread_return() -> None:
+    """The calling thread leaves the kernel."""
+    builder = inside_kernel("T.thread_return")
+    builder.emit(ThreadExit(at=builder.at))
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """A hint to visit the grid in bands of `panel_size` blocks, which helps the L2 cache."""
+    orders: dict[str, Literal["row", "column"]] = {"row": "row", "col": "column", "column": "column"}
+    if order not in orders:
+        raise error(f'order must be "row" or "column", not {order!r}')
+    if enable and (size := to_int(panel_size, "panel_size")) > 0:
+        _kernel("T.use_swizzle").band = orders[order], size

@@ -1,0 +1,299 @@
+"""Layouts that programs write themselves, and what annotating a buffer with one does."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright import layout as digits
+from tilewright.diagnostics import Position, ProgramError
+from tilewright.ir import tiles
+from tilewright.ir.arithmetic import product, rewriter, select, substituter
+from tilewright.ir.buffers import Buffer, Scope, constants, is_static
+from tilewright.ir.expr import Const, Element, Expr, Load, Op, Sum, Var
+from tilewright.ir.statements import Block, Stmt
+from tilewright.ir.traverse import find, map_elements, map_operands, transform
+from tilewright.isa.escapes import Extern
+from tilewright.language.builder import Builder, OpenKernel, building, current, error
+from tilewright.language.declarations import Shape, to_shape
+from tilewright.language.scalars import Integer, convert, from_extent, from_index, to_index, to_int
+from tilewright.language.tensors import Array, describe
+from tilewright.layout.hints import SharedHint
+
+
+def _symbolically(function: Callable[..., Any], variables: Sequence[Var]) -> tuple[Expr, ...]:
+    """The function's results for any indices."""
+    with building(None):  # no statement may be emitted, and these variables belong to no block
+        results = _flattened(function(*map(from_index, variables)))
+        found = tuple(to_index(result, "a layout's coordinate") for result in results)
+    if any(result.buffers for result in found):
+        raise error("a layout cannot depend on a buffer's contents")
+    return found
+
+
+def _flattened(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple | list) else [value]
+
+
+def _largest(index: Expr, extents: Mapping[Var, Expr]) -> Expr:
+    """An upper bound on a coordinate, in terms of the dynamic sizes."""
+    if isinstance(index, Var):
+        return extents[index] - 1 if index in extents else index
+    if isinstance(index, Sum):
+        terms = zip(index.args, index.coefficients)
+        return sum(((_largest(a, extents) if n > 0 else Const(a.low)) * n for a, n in terms), Const(index.constant))
+    if isinstance(index, Op) and index.name == "floordiv" and isinstance(index.args[1], Const):
+        return _largest(index.args[0], extents) // index.args[1]
+    if isinstance(index, Op) and index.name == "mul" and min(arg.low for arg in index.args) >= 0:
+        return product(_largest(arg, extents) for arg in index.args)
+    return Const(index.high)
+
+
+class Layout:
+    """Says where a buffer's elements are stored: `forward_fn(*index)` gives coordinates, laid out row-major."""
+
+    def __init__(self, shape: Shape, forward_fn: Callable[..., Any]) -> None:
+        self._extents = to_shape(shape)
+        self._indices = tuple(Var.below(f"i{axis}", extent) for axis, extent in enumerate(self._extents))
+        self._coordinates = _symbolically(forward_fn, self._indices)
+
+    def _at(self, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        # The coordinates were simplified for indices in range, so callers guard the others.
+        return tuple(map(substituter(dict(zip(self._indices, indices, strict=True))), self._coordinates))
+
+    def _output_extents(self) -> tuple[Expr, ...]:
+        extents = dict(zip(self._indices, self._extents))
+        return tuple(_largest(coordinate, extents) + 1 for coordinate in self._coordinates)
+
+    def get_input_shape(self) -> list[Integer]:
+        return list(map(from_extent, self._extents))
+
+    def get_output_shape(self) -> list[Integer]:
+        return list(map(from_extent, self._output_extents()))
+
+    def map_forward_index(self, indices: Sequence[Integer]) -> list[Integer]:
+        """The coordinates of an element."""
+        return list(map(from_extent, self._at([to_index(index) for index in indices])))
+
+    def __call__(self, *indices: Integer) -> list[Integer]:
+        return self.map_forward_index(indices)
+
+
+class Fragment:
+    """Says which thread holds each element of a fragment, or runs each iteration of a parallel loop.
+
+    `forward_fn(*index)` returns (thread, register); or `forward_thread_fn` and `forward_index_fn` give them apart.
+    With `replicate` above 1, the function that gives the thread also receives the number of the copy.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        forward_fn: Callable[..., Any] | None = None,
+        forward_thread_fn: Callable[..., Any] | None = None,
+        replicate: int = 1,
+        forward_index_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        self._shape = tuple(to_int(from_extent(extent), "a fragment's extent") for extent in to_shape(shape))
+        self._copies = to_int(replicate, "replicate")
+        self._indices = tuple(Var.below(f"i{axis}", n) for axis, n in enumerate((*self._shape, self._copies)))
+        if (placing := forward_fn or forward_thread_fn) is None:
+            raise error("T.Fragment needs forward_fn or forward_thread_fn")
+        takes_copy = self._copies > 1 or _required_arguments(placing) == len(self._indices)
+        self._thread, *register = _symbolically(placing, self._indices if takes_copy else self._indices[:-1])
+        self._register = tuple(register)
+        if forward_index_fn and not forward_fn:
+            self._register = _symbolically(forward_index_fn, self._indices[:-1])
+
+    def get_input_shape(self) -> list[int]:
+        return list(self._shape)
+
+    def get_thread_size(self) -> int:
+        return self._thread.high + 1
+
+    def _digits(self, threads: int) -> digits.Layout | None:
+        """The same layout as digits, if it has that form."""
+        import numpy as np
+
+        from tilewright.layout.fitting import fit
+
+        grid = np.indices((*self._shape, self._copies)).reshape(len(self._indices), -1)
+        values = dict(zip(self._indices, grid))
+        columns = [_tabulated(expr, values) for expr in (self._thread, *self._register)]
+        if any(column is None for column in columns) or not grid.size:
+            return None
+        thread, *register = (np.broadcast_to(column, grid.shape[1:]) for column in columns)
+        if thread.min() < 0 or thread.max() >= threads:
+            raise error(f"the layout uses threads {thread.min()} to {thread.max()}, but the block has {threads}")
+        counts = np.bincount(thread - thread.min())
+        if (counts != counts[0]).any():
+            return None
+        for keys in ((*reversed(register), thread), (thread,)):  # the order of registers is ours to choose
+            table = grid[:-1, np.lexsort(keys)].reshape(len(self._shape), len(counts), -1)
+            if found := fit(self._shape, list(table), int(thread.min())):
+                return found
+        return None
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(p.default is p.empty and p.kind is not p.VAR_POSITIONAL for p in parameters)
+
+
+def _tabulated(expr: Expr, values: Mapping[Var, Any]) -> Any:
+    """An integer expression's value for arrays of indices, or `None` if it is beyond plain arithmetic."""
+    import numpy as np
+
+    if isinstance(expr, Const | Var):
+        return expr.value if isinstance(expr, Const) else values.get(expr)
+    args = [_tabulated(arg, values) for arg in expr.args]
+    if any(arg is None for arg in args):
+        return None
+    if isinstance(expr, Sum):
+        return sum(arg * scale for arg, scale in zip(args, expr.coefficients)) + expr.constant
+    function = _IN_NUMPY.get(getattr(expr, "name", ""))
+    return function and getattr(np, function)(*args)
+
+
+_IN_NUMPY = {"add": "add", "sub": "subtract", "mul": "multiply", "floordiv": "floor_divide", "floormod": "mod"}
+_IN_NUMPY |= {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "shl": "left_shift", "shr": "right_shift"}
+_IN_NUMPY |= {
+    "min": "minimum",
+    "max": "maximum",
+    "select": "where",
+    "lt": "less",
+    "le": "less_equal",
+    "cast": "asarray",
+}
+
+
+def loop_digits(fragment: Any, extents: Sequence[Expr], builder: Builder) -> digits.Layout | None:
+    if not isinstance(fragment, Fragment):
+        raise error(f"loop_layout must be a T.Fragment, not {type(fragment).__name__}")
+    if not is_static(extents) or constants(extents) != fragment._shape:
+        raise error(f"the layout has shape {list(fragment._shape)}, but the loop has extents {list(extents)}")
+    return fragment._digits(builder.in_kernel("loop_layout").threads)
+
+
+def annotate_layout(layout_map: Mapping[Array, Any]) -> None:
+    """Gives buffers layouts, for the whole of the enclosing kernel.
+
+    On a fragment it fixes which thread holds what. On a global tensor it changes where the elements are stored.
+    On shared memory it is a hint.
+    """
+    builder = current("T.annotate_layout")
+    kernel = builder.in_kernel("T.annotate_layout")
+    for array, layout in layout_map.items():
+        if not isinstance(array, Array):
+            raise error(f"only a whole buffer can have a layout, not `{array}`")
+        buffer = array._buffer
+        if callable(layout) and not isinstance(layout, Layout):
+            layout = Layout(array.shape, layout)
+        fitting = {Scope.FRAGMENT: Fragment, Scope.GLOBAL: Layout}.get(buffer.scope, (Layout, SharedHint))
+        if not isinstance(layout, fitting):
+            wanted = "T.Fragment" if buffer.scope is Scope.FRAGMENT else "T.Layout"
+            raise error(f"{buffer.scope.value} `{buffer.name}` takes a {wanted}, not {type(layout).__name__}")
+        if isinstance(layout, Fragment):
+            if layout._shape != buffer.static_shape:
+                raise error(f"the layout has shape {list(layout._shape)}, unlike {describe(buffer.whole)}")
+            layout = layout._digits(kernel.threads)
+        elif buffer.scope is Scope.GLOBAL:
+            _check_storage(buffer, layout)
+        if layout is not None:
+            kernel.layouts[buffer] = layout, builder.at
+
+
+def _check_storage(tensor: Buffer, layout: Layout) -> None:
+    if layout._extents != tensor.shape or tensor.declared_strides is not None:
+        raise error(f"a layout on {describe(tensor.whole)} needs that same shape, and a tensor without strides")
+    if any(coordinate.low < 0 for coordinate in layout._coordinates):
+        raise error("a layout's coordinates cannot be negative")
+    needed, size = product(layout._output_extents()), product(tensor.shape)
+    if is_static([needed, size]) and needed.low > size.low:
+        raise error(f"the layout needs room for {needed} elements, but {describe(tensor.whole)} has {size}")
+
+
+def annotate_safe_value(safe_value_map: Mapping[Array, Any]) -> None:
+    """Sets what reads beyond a global tensor's edge give in the enclosing kernel, in place of zero."""
+    builder = current("T.annotate_safe_value")
+    for array, value in safe_value_map.items():
+        if not isinstance(array, Array) or not isinstance(filler := convert(value, array._buffer.dtype), Const):
+            raise error("T.annotate_safe_value maps whole buffers to constants")
+        builder.in_kernel("T.annotate_safe_value").safe_values[array._buffer] = filler
+
+
+def apply_annotations(kernel: OpenKernel, body: Block) -> tuple[Block, dict[Buffer, Any]]:
+    """The kernel's body with its global tensors' annotations carried out, and its fragments' layouts."""
+    for buffer, value in kernel.safe_values.items():
+        if buffer.scope is Scope.GLOBAL:
+            body = _with_safe_value(_as_loops(body, buffer), buffer, value)
+    for buffer, (layout, at) in kernel.layouts.items():
+        if buffer.scope is Scope.GLOBAL:
+            body = _stored_by(_as_loops(body, buffer), buffer, layout)
+        elif buffer.scope is not Scope.FRAGMENT and not _is_row_major(buffer, layout):
+            _refuse_addresses(body, buffer, at)
+    return body, {buffer: layout for buffer, (layout, _) in kernel.layouts.items() if buffer.scope is Scope.FRAGMENT}
+
+
+def _is_row_major(buffer: Buffer, layout: Layout | SharedHint) -> bool:
+    if isinstance(layout, SharedHint):
+        return not layout.swizzled
+    stored = buffer.view("stored", layout._output_extents())
+    return layout._extents == buffer.shape and stored.offset(layout._coordinates) is buffer.offset(layout._indices)
+
+
+def _refuse_addresses(body: Block, buffer: Buffer, at: Position | None) -> None:
+    for call in find(body, Extern):
+        if any(pointed.root is buffer.root for pointed in call.read_operands()):
+            raise ProgramError(
+                f"`{call.function}` gets the address of `{buffer.name}`, and so depends on the layout given to it "
+                f"at {at}, which is not supported",
+                call.at,
+                "remove the annotation: a buffer whose address is taken is stored row-major",
+            )
+
+
+def _as_loops(body: Block, tensor: Buffer) -> Block:
+    """Copies to and from the tensor become parallel loops, whose accesses can be rewritten."""
+
+    def rule(stmt: Stmt) -> Stmt | None:
+        if not isinstance(stmt, tiles.Copy) or tensor not in (stmt.source.buffer, stmt.target.buffer):
+            return None
+        if stmt.barrier is not None:
+            raise ProgramError(f"T.tma_copy cannot load `{tensor.name}`, which is annotated", stmt.at, "use T.copy")
+        return tiles.elementwise(stmt.source, stmt.target, stmt.at)
+
+    return transform(body, rule)
+
+
+def _stored_by(body: Block, tensor: Buffer, layout: Layout) -> Block:
+    extents = layout._output_extents()
+    exact = product(extents) is product(tensor.shape)
+    stored = tensor.view(tensor.name, extents if exact else [product(tensor.shape)])
+
+    def moved(element: Element) -> Expr:
+        first, *rest = layout._at(element.args)
+        if not exact:  # the tensor's own size must bound the access
+            first, rest = tensor.view(tensor.name, extents).offset([first, *rest]), []
+        return type(element)(stored, (select(tensor.contains(element.args), first, -1), *rest))
+
+    return map_elements(body, [tensor], moved)
+
+
+def _with_safe_value(body: Block, tensor: Buffer, value: Expr) -> Block:
+    def guarded(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.buffer is tensor:
+            return select(tensor.contains(expr.args), expr, value)
+        return expr
+
+    change = rewriter(guarded, lambda expr: tensor in expr.buffers)
+
+    def rule(stmt: Stmt) -> Stmt:
+        changed, target = map_operands(stmt, change), getattr(stmt, "target", None)
+        if isinstance(target, Load):  # it names a place, and is not read
+            return replace(changed, target=Load(target.buffer, tuple(map(change, target.args))))  # type: ignore[call-arg]
+        return changed
+
+    return transform(body, rule)

@@ -1,0 +1,279 @@
+"""Run-time loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal
+
+from tilewright.ir import tiles
+from tilewright.ir.arithmetic import ONE, TRUE, ZERO, cast, ceildiv, less, maximum, minimum, product, select
+from tilewright.ir.buffers import unflatten
+from tilewright.ir.dtypes import INT32, INT64
+from tilewright.ir.expr import Expr, Var
+from tilewright.ir.statements import Block, Break, For, Let
+from tilewright.ir.traverse import effects
+from tilewright.language.branches import only_if
+from tilewright.language.builder import Builder, current, error
+from tilewright.language.scalars import Integer, Scalar, from_index, to_index, to_int, type_of
+from tilewright.layout import Layout
+
+Kind = Literal["serial", "unrolled", "vectorized"]
+
+
+class RunTimeLoop:
+    """What `for` needs to make a run-time loop: its body is traced once, inside this context."""
+
+    def __init__(self, trace: Callable[[Builder], AbstractContextManager[Sequence[Scalar]]]) -> None:
+        self._trace = trace
+
+    def __enter__(self) -> Any:
+        self._context = self._trace(current("a loop"))
+        indices = self._context.__enter__()
+        return indices[0] if len(indices) == 1 else tuple(indices)
+
+    def __exit__(self, *exception: Any) -> Any:
+        return self._context.__exit__(*exception)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise error(
+            "a run-time loop must be a `for` statement of a kernel or a macro",
+            "decorate the function that holds it with @T.macro",
+        )
+
+
+def _default_names(count: int) -> list[str]:
+    return ["ijklmn"[axis % 6] for axis in range(count)]
+
+
+@contextmanager
+def counted(builder: Builder, name: str, extent: Expr, kind: Kind = "serial", stages: int = 0) -> Iterator[Var]:
+    at, extent = builder.at, builder.settle(extent, "trips")
+    with builder.nested("loop", var := Var.below(name, extent)) as block:
+        yield var
+    if block.body and extent.high > 0:
+        builder.emit(For(var, extent, block.body, kind, stages, at=at))
+
+
+@contextmanager
+def per_thread(builder: Builder, extents: Sequence[Expr], innermost: Kind = "vectorized") -> Iterator[Sequence[Var]]:
+    """Nested loops that each thread runs in full."""
+    with ExitStack() as stack:
+        extents = [builder.settle(extent, "extent") for extent in extents]
+        kinds: list[Kind] = ["serial"] * (len(extents) - 1) + [innermost]  # type: ignore[assignment]
+        yield [
+            stack.enter_context(counted(builder, *loop)) for loop in zip(_default_names(len(extents)), extents, kinds)
+        ]
+
+
+@contextmanager
+def shared_out(
+    builder: Builder, extents: Sequence[Expr], names: Sequence[str] = (), layout: Layout | None = None
+) -> Iterator[Sequence[Var]]:
+    """A parallel loop. Inside another it joins that one if it can, and else each thread runs it in full."""
+    at, parent = builder.at, builder.block
+    extents = tuple(builder.settle(extent, "extent") for extent in extents)
+    indices = tuple(map(Var.below, names or _default_names(len(extents)), extents))
+    with builder.nested("parallel", *indices) as block:
+        yield indices
+    if block.body and all(extent.high > 0 for extent in extents):
+        loop = _fused(tiles.Parallel(indices, extents, block.body, layout, at=at))
+        for stmt in _serially(loop) if parent.in_parallel and parent.kind != "parallel" else (loop,):
+            builder.emit(stmt)
+
+
+def _fused(outer: tiles.Parallel) -> tiles.Parallel:
+    *before, inner = outer.body
+    if not any(isinstance(stmt, tiles.Parallel) for stmt in outer.body):
+        return outer
+    if isinstance(inner, tiles.Parallel) and all(isinstance(stmt, Let) for stmt in before):
+        lets = effects(*before)
+        varying = {*outer.vars, *lets.defines}
+        if (
+            all(extent.variables.isdisjoint(varying) for extent in inner.extents)
+            and not lets.reads & effects(inner).writes
+        ):
+            body = (*before, *inner.body)
+            return tiles.Parallel(outer.vars + inner.vars, outer.extents + inner.extents, body, at=outer.at)
+    parts = (_serially(stmt) if isinstance(stmt, tiles.Parallel) else (stmt,) for stmt in outer.body)
+    body = tuple(stmt for part in parts for stmt in part)
+    return tiles.Parallel(outer.vars, outer.extents, body, outer.layout, at=outer.at)
+
+
+def _serially(loop: tiles.Parallel) -> Block:
+    body = loop.body
+    for var, extent in reversed(list(zip(loop.vars, loop.extents))):
+        body = (For(var, extent, body, at=loop.at),)
+    return body
+
+
+def _span(builder: Builder, start: Any, stop: Any, step: Any) -> tuple[Expr, Expr, Expr]:
+    """The first value, the step and the number of trips."""
+    if stop is None:
+        start, stop = 0, start
+    given = (start, stop, 1 if step is None else step)
+    first, end, stride = (builder.settle(to_index(bound, "a loop's bound"), "bound") for bound in given)
+    if stride is ZERO:
+        raise error("a loop's step cannot be zero")
+    if stride.low >= 0 or stride.high <= 0:
+        trips = ceildiv(end - first, stride) if stride.low >= 0 else ceildiv(first - end, -stride)
+    else:
+        trips = ceildiv(select(less(0, stride), end - first, first - end), maximum(stride, -stride))
+    return first, stride, trips
+
+
+def _range(start: Any, stop: Any, step: Any, kind: Kind, stages: int = 0) -> RunTimeLoop:
+    @contextmanager
+    def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
+        name = builder.take_name("i")
+        first, stride, trips = _span(builder, start, stop, step)
+        with counted(builder, name, trips, kind, stages) as var:
+            yield [_between(first + var * stride, start, stop)]
+
+    return RunTimeLoop(trace)
+
+
+def _between(index: Expr, start: Any, stop: Any) -> Scalar:
+    """A loop's index lies between its bounds, so it has their type whatever the ranges of its parts suggest."""
+    wide = any(bound is not None and type_of(bound).bits == 64 for bound in (start, stop))
+    return Scalar(cast(index, INT64 if wide else INT32))
+
+
+def serial(start: Integer, stop: Integer | None = None, step: Integer | None = None, *, annotations: Any = None) -> Any:
+    """A loop that each thread runs in order, with the arguments of `range`."""
+    return _range(start, stop, step, "serial")
+
+
+def unroll(
+    start: Integer,
+    stop: Integer | None = None,
+    step: Integer | None = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: int | None = None,
+    annotations: Any = None,
+) -> Any:
+    """A serial loop that the compiler unrolls. Its index is still a run-time value."""
+    return _range(start, stop, step, "unrolled" if unroll_factor is None else "serial")
+
+
+def vectorized(start: Integer, stop: Integer | None = None, *, annotations: Any = None) -> Any:
+    """A loop of independent iterations on one thread, meant to become wide loads and stores."""
+    return _range(start, stop, None, "vectorized")
+
+
+def Pipelined(
+    start: Integer,
+    stop: Integer | None = None,
+    num_stages: int = 0,
+    order: Any = None,
+    stage: Any = None,
+    sync: Any = None,
+    group: Any = None,
+    *,
+    annotations: Any = None,
+) -> Any:
+    """A serial loop that may load up to `num_stages` tiles ahead. A manual schedule is accepted and not needed."""
+    stages = to_int(num_stages, "num_stages")
+    if stages < 0:
+        raise error(f"num_stages cannot be negative, but it is {stages}")
+    if not stages and stage:
+        stages = max(stage) + 1
+    return _range(start, stop, None, "serial", stages)
+
+
+def Parallel(
+    *extents: Integer,
+    coalesced_width: int | None = None,
+    loop_layout: Any = None,
+    prefer_async: bool | None = None,
+    annotations: Any = None,
+) -> Any:
+    """Runs its body once for each tuple of indices, in any order, divided among the threads.
+
+    `loop_layout` is a `T.Fragment` that says which thread runs which iteration. Outside a kernel, the loop is a launch.
+    """
+    if not extents:
+        raise error("T.Parallel needs at least one extent")
+
+    @contextmanager
+    def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
+        from tilewright.language.layouts import loop_digits
+
+        _launching(builder)
+        names = builder.take_names(*_default_names(len(extents)))
+        counts = [to_index(extent, "a loop's extent") for extent in extents]
+        layout = None if loop_layout is None else loop_digits(loop_layout, counts, builder)
+        with shared_out(builder, counts, names, layout) as indices:
+            yield [_between(index, extent, None) for index, extent in zip(indices, extents)]
+
+    return RunTimeLoop(trace)
+
+
+def _launching(builder: Builder) -> None:
+    if builder.kernel is None:
+        builder.on_launch()
+
+
+def parallel(start: Integer, stop: Integer | None = None, *, annotations: Any = None) -> Any:
+    """`T.Parallel` over one range, which may start anywhere."""
+
+    @contextmanager
+    def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
+        _launching(builder)
+        name = builder.take_name("i")
+        first, _, trips = _span(builder, start, stop, None)
+        with shared_out(builder, [trips], [name]) as (var,):
+            yield [_between(first + var, start, stop)]
+
+    return RunTimeLoop(trace)
+
+
+def grid(*extents: Integer) -> Any:
+    """Nested serial loops, the last innermost."""
+
+    @contextmanager
+    def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
+        names = builder.take_names(*_default_names(len(extents)))
+        counts = [builder.settle(to_index(extent, "a loop's extent"), "trips") for extent in extents]
+        with ExitStack() as stack:
+            yield [from_index(stack.enter_context(counted(builder, *loop))) for loop in zip(names, counts)]
+
+    return RunTimeLoop(trace)
+
+
+def Persistent(
+    domain: Sequence[Integer], wave_size: Integer, index: Integer, group_size: Integer = 8, *, annotations: Any = None
+) -> Any:
+    """Gives worker `index` of `wave_size` its share of the tiles of `domain`, binding a coordinate for each entry.
+
+    Tiles are numbered in bands of `group_size` along the last dimension, so that neighbours share their inputs.
+    """
+
+    @contextmanager
+    def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
+        builder.hint = ()
+        given = (*domain, wave_size, index, group_size)
+        *outer, last, workers, worker, group = (builder.settle(to_index(value, "an extent")) for value in given)
+        if workers.high < 1 or group.high < 1:
+            raise error("T.Persistent needs a wave size and a group size of at least 1")
+        band = maximum(minimum(group, last), 1) if outer else ONE
+        shape = [ceildiv(last, band), *outer, band]
+        with counted(builder, "wave", ceildiv(product(shape) - worker, workers)) as wave:
+            which, *coordinates, within = unflatten(wave * workers + worker, shape)
+            column = which * band + within
+            whole_bands = band is ONE or last % band is ZERO
+            with only_if(builder, TRUE if whole_bands else less(column, last)):
+                yield [Scalar(cast(coordinate, INT32)) for coordinate in (*coordinates, column)]
+
+    return RunTimeLoop(trace)
+
+
+def loop_break() -> None:
+    """Leaves the innermost loop, as `break` does."""
+    builder = current("`break`")
+    if builder.block.loop is None:
+        raise error("there is no run-time loop to leave")
+    if builder.block.loop.kind == "parallel":
+        raise error("`break` cannot leave T.Parallel, whose iterations have no order", "put the body under an `if`")
+    builder.emit(Break(at=builder.at))

@@ -1,0 +1,141 @@
+"""Allocations, and views of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.ir.arithmetic import ONE, ZERO, product
+from tilewright.ir.buffers import Buffer, Scope, is_static, unflatten
+from tilewright.ir.dtypes import UINT64
+from tilewright.ir.expr import Const
+from tilewright.language import dtypes
+from tilewright.language.builder import current, error, inside_kernel
+from tilewright.language.declarations import Shape, Tensor, tensor_of, to_shape
+from tilewright.language.scalars import Integer, Operand, from_extent, is_scalar, show, to_index, to_int
+from tilewright.language.tensors import Array, Variable, describe, store
+
+_SCOPES = {
+    "global": Scope.GLOBAL,
+    "shared": Scope.SHARED,
+    "shared.dyn": Scope.SHARED,
+    "local.fragment": Scope.FRAGMENT,
+    "local": Scope.LOCAL,
+    "local.var": Scope.LOCAL,
+}
+
+
+def _allocate(shape: Shape, dtype: Any, scope: str) -> Buffer:
+    if scope not in _SCOPES or _SCOPES[scope] is Scope.GLOBAL:
+        raise error(f"the scope must be one of {', '.join(list(_SCOPES)[1:])}, not {scope!r}")
+    builder, kind = current("an allocation"), _SCOPES[scope]
+    if kind is not Scope.LOCAL:
+        builder.in_kernel(f"{kind.value} storage")
+    name, extents = builder.take_name(kind.value), to_shape(shape) or (ONE,)
+    if not is_static(extents):
+        raise error(
+            f"the shape of `{name}` must be known at compile time, but it is ({', '.join(map(show, extents))})",
+            "use a tile of fixed size, and loop over the run-time size",
+        )
+    return Buffer(name, extents, dtypes.to_ir(dtype), kind, at=builder.at)
+
+
+def alloc_shared(shape: Shape, dtype: Any, scope: str = "shared.dyn") -> Array:
+    """A tile in the block's shared memory. Its contents start undefined."""
+    return Array(_allocate(shape, dtype, scope))
+
+
+def alloc_fragment(shape: Shape, dtype: Any, scope: str = "local.fragment") -> Array:
+    """A tile whose elements are spread over the registers of the block's threads. Its contents start undefined."""
+    return Array(_allocate(shape, dtype, scope))
+
+
+def alloc_local(shape: Shape, dtype: Any, scope: str = "local") -> Array:
+    """An array of which each thread has its own. Its contents start undefined."""
+    return Array(_allocate(shape, dtype, scope))
+
+
+def alloc_var(dtype: Any, *args: Any, init: Operand | None = None, scope: str = "local.var") -> Any:
+    """A scalar that each thread can assign to, used by name without an index.
+
+    With `init` it is set each time this statement runs; without, it is zero when the kernel starts.
+    """
+    builder = current("T.alloc_var")
+    given = [arg for arg in (*args, init) if arg is not None and not isinstance(arg, str)]
+    if len(given) > 1:
+        raise error("T.alloc_var takes one initial value")
+    place = builder.variable(builder.take_name("variable"), dtypes.to_ir(dtype))
+    if given:
+        store(place, given[0])
+    return Variable(place)
+
+
+def alloc_global(shape: Shape, dtype: Any, scope: str = "global") -> Array:
+    """Uninitialised global memory that lives for one call, shared by the program's kernels."""
+    builder = current("T.alloc_global")
+    if builder.block.kind != "host":
+        raise error("T.alloc_global must come outside kernels and run-time control flow")
+    builder.scratch.append(tensor_of(builder.take_name("scratch"), Tensor(shape, dtype)))
+    return Array(builder.scratch[-1])
+
+
+def alloc_buffer(shape: Shape, dtype: Any = "float32", scope: str = "global") -> Array:
+    """An allocation in the named scope: "global", "shared", "local.fragment" or "local"."""
+    return alloc_global(shape, dtype) if scope == "global" else Array(_allocate(shape, dtype, scope))
+
+
+def alloc_reducer(shape: Shape, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:
+    """A fragment in which each thread keeps a partial "sum", "max" or "min", until `T.finalize_reducer`."""
+    operators = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
+    if op not in operators:
+        raise error(f"op must be one of {', '.join(operators)}, not {op!r}")
+    return Array(replace(_allocate(shape, dtype, "local.fragment"), reduction=operators[op]))
+
+
+def alloc_barrier(arrive_count: int | Sequence[int]) -> Array:
+    """An mbarrier whose phases end after `arrive_count` arrivals, or an array of them from a list of counts."""
+    builder = inside_kernel("T.alloc_barrier")
+    given: Any = [arrive_count] if is_scalar(arrive_count) else arrive_count
+    counts = tuple(to_int(count, "a barrier's count") for count in given)
+    if not counts or not all(0 < count < 2**20 for count in counts):
+        raise error(f"a barrier's count must be from 1 to {2**20 - 1}, not {arrive_count}")
+    name = builder.take_name("barrier")
+    return Array(Buffer(name, (Const(len(counts)),), UINT64, Scope.SHARED, arrive_counts=counts, at=builder.at))
+
+
+def view(src: Array, shape: Shape | None = None, dtype: Any = None) -> Array:
+    """The same bits, row-major, with another shape or dtype. Without a shape, the last extent adapts to the dtype."""
+    if not isinstance(src, Array):
+        raise error(f"only a whole buffer can be viewed, not `{src}`")
+    buffer, builder = src._buffer, current("T.view")
+    element = buffer.dtype if dtype is None else dtypes.to_ir(dtype)
+    if buffer.strides != replace(buffer, declared_strides=None).strides:
+        raise error(f"`{buffer.name}` has strides of its own, so it has no row-major view")
+    bits = product(buffer.shape) * buffer.dtype.bits
+    if shape is None:
+        extents = [*buffer.shape[:-1], product(buffer.shape[-1:]) * buffer.dtype.bits // element.bits]
+    else:
+        given: Any = [shape] if is_scalar(shape) else shape
+        extents = [to_index(extent, "an extent") for extent in given]
+    if extents.count(free := Const(-1)) == 1:
+        extents[extents.index(free)] = bits // (product(extents) * -element.bits)
+    surplus = product(extents) * element.bits - bits
+    if surplus is not ZERO and (isinstance(surplus, Const) or buffer.scope is not Scope.GLOBAL):
+        wanted = f"{' x '.join(map(show, extents))} {element}"
+        raise error(f"{describe(buffer.whole)} cannot be viewed as {wanted}: the number of bits differs")
+    if any(extent.high < 0 or extent.buffers for extent in extents):
+        raise error("a view's extents cannot be negative, or read from a tensor")
+    return Array(buffer.view(builder.take_name(f"{buffer.name}_view"), extents, element))
+
+
+def reshape(src: Array, shape: Shape) -> Array:
+    """The same elements, row-major, with another shape."""
+    return view(src, shape)
+
+
+def index_to_coordinates(index: Integer, shape: Shape) -> list[Integer]:
+    """The row-major indices of the element at a flat `index`."""
+    extents = to_shape(shape)
+    first, *rest = unflatten(to_index(index), extents)
+    return [from_extent(coordinate) for coordinate in (first % extents[0], *rest)]

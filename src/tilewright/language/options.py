@@ -1,0 +1,109 @@
+"""Pass configs and compile flags, and the `Options` that they stand for."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+from tilewright.diagnostics import suggest
+from tilewright.ir.program import Options
+from tilewright.language.builder import current, error
+
+
+class PassConfigKey(str, Enum):
+    """The keys of `pass_configs`. Their strings serve as well."""
+
+    TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+    TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
+    TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
+    TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
+    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    CUDA_COMPILER = "cuda.compiler"
+    CUDA_NVCC_ALLOW_UNSUPPORTED_COMPILER = "cuda.nvcc_allow_unsupported_compiler"
+
+    # Hints that change nothing here.
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
+    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
+    TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
+    TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
+    TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
+    TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
+    TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
+    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+    TL_FORCE_LET_INLINE = "tl.force_let_inline"
+    TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
+    TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
+    TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+_ENABLES = {
+    PassConfigKey.TL_ENABLE_FAST_MATH: "fast_math",
+    PassConfigKey.TL_ENABLE_ASYNC_COPY: "async_copy",
+    PassConfigKey.CUDA_NVCC_ALLOW_UNSUPPORTED_COMPILER: "allow_unsupported_host_compiler",
+}
+_DISABLES = {
+    PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: "implicit_barriers",
+    PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: "warp_specialization",
+    PassConfigKey.TL_DISABLE_TMA_LOWER: "tma",
+    PassConfigKey.TL_DISABLE_WGMMA: "wgmma",
+    PassConfigKey.TIR_DISABLE_VECTORIZE: "vectorize",
+    PassConfigKey.TL_DISABLE_DATA_RACE_CHECK: "race_check",
+    PassConfigKey.TL_DISABLE_OUT_OF_BOUND_WARNING: "bounds_warning",
+}
+
+
+def _key(given: Any) -> PassConfigKey:
+    text = str(given)
+    try:
+        return PassConfigKey("tirx." + text[4:] if text.startswith("tir.") else text)
+    except ValueError:
+        raise error(f"{text!r} is not a pass config", suggest(text, map(str, PassConfigKey))) from None
+
+
+def configured(
+    options: Options,
+    pass_configs: Mapping[Any, Any] | None = None,
+    compile_flags: str | Iterable[str] | None = None,
+) -> Options:
+    """`options`, changed as the pass configs and compile flags say."""
+    configs = {_key(key): value for key, value in (pass_configs or {}).items()}
+    changes: dict[str, Any] = {name: bool(configs[key]) for key, name in _ENABLES.items() if key in configs}
+    changes |= {name: not configs[key] for key, name in _DISABLES.items() if key in configs}
+    if (compiler := configs.get(PassConfigKey.CUDA_COMPILER, options.compiler)) not in ("nvrtc", "nvcc"):
+        raise error(f'cuda.compiler must be "nvrtc" or "nvcc", not {compiler!r}')
+    flags = [*_split(configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS)), *_split(compile_flags)]
+    if any(flag.lstrip("-") == "use_fast_math" for flag in flags):
+        changes["fast_math"] = True
+    if configs.get(PassConfigKey.TL_DISABLE_FAST_MATH):
+        changes["fast_math"] = False
+    kept = (flag for flag in flags if flag.lstrip("-") != "use_fast_math")
+    return replace(options, compiler=compiler, compile_flags=(*options.compile_flags, *kept), **changes)
+
+
+def _split(flags: str | Iterable[str] | None) -> list[str]:
+    return [word for text in ([flags] if isinstance(flags, str) else flags or ()) for word in shlex.split(text)]
+
+
+def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
+    """Sets pass configs from inside the program."""
+    builder = current("T.annotate_pass_configs")
+    builder.options = configured(builder.options, configs)
+
+
+def annotate_compile_flags(flags: str | Iterable[str]) -> None:
+    """Adds flags for the CUDA compiler from inside the program."""
+    builder = current("T.annotate_compile_flags")
+    builder.options = configured(builder.options, compile_flags=flags)

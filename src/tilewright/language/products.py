@@ -1,0 +1,136 @@
+"""Matrix and dot products."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, Literal
+
+from tilewright.ir import dtypes
+from tilewright.ir.arithmetic import ONE, cast
+from tilewright.ir.buffers import Buffer, Region, Scope, is_static
+from tilewright.ir.expr import Expr
+from tilewright.ir.statements import Store
+from tilewright.ir.tiles import Gemm
+from tilewright.isa.tensor_core import WgmmaWait
+from tilewright.language.builder import Builder, collective, current, error
+from tilewright.language.copies import move
+from tilewright.language.scalars import Operand, to_condition
+from tilewright.language.tensors import Element, Tile, describe, following, place_of, region_of
+
+
+class GemmWarpPolicy(IntEnum):
+    """How a product's result is divided among warps. It does not change the result."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+_POLICIES: tuple[Literal["square", "rows", "columns"], ...] = ("square", "rows", "columns")
+
+_ACCUMULATORS = {
+    dtypes.FLOAT16: (dtypes.FLOAT32, dtypes.FLOAT16),
+    dtypes.FLOAT64: (dtypes.FLOAT64,),
+    **dict.fromkeys((dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT4_E2M1), (dtypes.FLOAT32,)),
+    **dict.fromkeys((dtypes.FLOAT8_E4M3, dtypes.FLOAT8_E5M2), (dtypes.FLOAT32, dtypes.FLOAT16)),
+    **dict.fromkeys((dtypes.INT8, dtypes.UINT8, dtypes.INT4, dtypes.UINT4), (dtypes.INT32,)),
+}
+
+
+def _matrix(operand: Any, name: str) -> Region:
+    region = region_of(operand, f"operand {name} of a product")
+    if not isinstance(operand, Tile) or len(region.extents) < 2 or any(e is not ONE for e in region.extents[:-2]):
+        raise error(
+            f"operand {name} of a product must be a matrix, not {describe(region)}",
+            "give a two-dimensional tile, or a slice of the last two dimensions such as `tiles[stage, :, :]`",
+        )
+    if not is_static(region.extents):
+        raise error(f"a product's extents must be known at compile time, but {name} is {describe(region)}")
+    if region.buffer.scope is Scope.LOCAL:
+        raise error(f"operand {name} of a product cannot be the local array `{region.buffer.name}`", "use a fragment")
+    return region
+
+
+def _staged(builder: Builder, region: Region, scope: Scope) -> Region:
+    """A copy of the region in a new buffer."""
+    tile = Buffer(f"{region.buffer.name}_tile", region.extents[-2:], region.buffer.dtype, scope, at=builder.at).whole
+    move(builder, region, tile)
+    return tile
+
+
+def product(
+    operands: tuple[Any, Any, Any], flip_a: bool, flip_b: bool, policy: int, clear: Operand, asynchronous: bool
+) -> None:
+    builder = collective("T.gemm")
+    a, b, c = map(_matrix, operands, "ABC")
+    (m, k), (k_of_b, n) = a.extents[-2:][:: -1 if flip_a else 1], b.extents[-2:][:: -1 if flip_b else 1]
+    if k is not k_of_b or (m, n) != c.extents[-2:]:
+        left, right = (f"{describe(side)}{' transposed' * bool(flip)}" for side, flip in ((a, flip_a), (b, flip_b)))
+        reason = f"K is {k} on the left and {k_of_b} on the right" if k is not k_of_b else f"the result is {m} x {n}"
+        fix = "A is M x K and B is K x N, or the reverse with transpose_A and transpose_B; C is M x N"
+        raise error(f"T.gemm cannot multiply {left} by {right} into {describe(c)}: {reason}", fix)
+    first, second = a.buffer.dtype, b.buffer.dtype
+    if first is not second and not (first.bits == second.bits == 8 and first.is_float == second.is_float):
+        fix = "convert one with T.copy into a tile of the other's dtype"
+        raise error(f"T.gemm needs operands of one dtype, not {describe(a)} and {describe(b)}", fix)
+    if first not in _ACCUMULATORS:
+        raise error(f"T.gemm cannot multiply {first}; it takes {', '.join(_ACCUMULATORS)}")
+    if c.buffer.dtype not in _ACCUMULATORS[first]:
+        raise error(f"a product of {first} accumulates in {' or '.join(_ACCUMULATORS[first])}, not in {describe(c)}")
+    if policy not in (0, 1, 2):
+        raise error(f"policy must be a T.GemmWarpPolicy, not {policy!r}")
+    if c.buffer.scope is not Scope.FRAGMENT:
+        raise error(f"a product accumulates in a fragment, but {describe(c)} is {c.buffer.scope.value}")
+    a, b = (_staged(builder, side, Scope.SHARED) if side.buffer.scope is Scope.GLOBAL else side for side in (a, b))
+    cleared = builder.settle(to_condition(clear), "clear")
+    builder.emit(Gemm(a, b, c, bool(flip_a), bool(flip_b), cleared, _POLICIES[policy], asynchronous, at=builder.at))
+
+
+def gemm(
+    A: Tile,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Operand = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+    *,
+    annotations: Any = None,
+) -> None:
+    """`C += A @ B` on tensor cores, or `C = A @ B` where `clear_accum` holds. float32 operands are cut to TF32.
+
+    `A` is M x K and `B` is K x N, or the reverse if transposed, in shared memory or fragments. `C` is a fragment.
+    With `wg_wait=-1` it is `T.wgmma_gemm`.
+    """
+    product((A, B, C), transpose_A, transpose_B, policy, clear_accum, asynchronous=wg_wait != 0)
+    if wg_wait > 0:
+        (builder := current()).emit(WgmmaWait(wg_wait, at=builder.at))
+
+
+def wgmma_gemm(
+    A: Tile,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Operand = False,
+    *,
+    annotations: Any = None,
+) -> None:
+    """Starts a `T.gemm` without waiting for it. `T.wait_wgmma` waits."""
+    product((A, B, C), transpose_A, transpose_B, policy, clear_accum, asynchronous=True)
+
+
+def dp4a(A: Element, B: Element, C: Element) -> None:
+    """Adds to the int32 element `C` the dot product of the four int8 elements that start at `A` and at `B`."""
+    builder = current("T.dp4a")
+    a, b, c = (place_of(operand, "an operand of T.dp4a") for operand in (A, B, C))
+    if c.dtype is not dtypes.INT32 or any(side.dtype not in (dtypes.INT8, dtypes.UINT8) for side in (a, b)):
+        raise error(f"T.dp4a multiplies int8 into int32, not {a.dtype} and {b.dtype} into {c.dtype}")
+    total: Expr = c
+    for step in range(4):
+        total += cast(following(a, step), dtypes.INT32) * cast(following(b, step), dtypes.INT32)
+    builder.emit(Store(c, total, at=builder.at))

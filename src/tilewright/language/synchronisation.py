@@ -1,0 +1,186 @@
+"""Barriers, and the asynchronous operations of hand-scheduled kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.ir.arithmetic import TRUE, ZERO, apply
+from tilewright.ir.buffers import Scope
+from tilewright.ir.dtypes import UINT32
+from tilewright.ir.expr import Address, Const, Expr
+from tilewright.ir.statements import Stmt
+from tilewright.isa import mbarrier as mbarriers
+from tilewright.isa import moves, sync, tma
+from tilewright.isa.base import WARP
+from tilewright.isa.tensor_core import WgmmaWait
+from tilewright.language.builder import current, error, inside_kernel
+from tilewright.language.copies import copy_asynchronously
+from tilewright.language.external import address
+from tilewright.language.scalars import Integer, Operand, convert, to_condition, to_index, to_int
+from tilewright.language.tensors import Element, Tile, region_of
+
+
+def _emit(what: str, kind: Callable[..., Stmt], *operands: Any) -> None:
+    builder = inside_kernel(f"T.{what}")
+    builder.emit(kind(*operands, at=builder.at))
+
+
+def _named_barrier(barrier_id: Integer | None, threads: Integer | None) -> tuple[Expr, Expr | None]:
+    number = ZERO if barrier_id is None else to_index(barrier_id, "a barrier's number")
+    count = None if threads is None else to_index(threads, "a barrier's thread count")
+    if number.high < 0 or number.low >= sync.NAMED_BARRIERS:
+        raise error(f"a barrier's number must be from 0 to {sync.NAMED_BARRIERS - 1}, not {barrier_id}")
+    if isinstance(count, Const) and (count.value % WARP or count.value <= 0):
+        raise error(f"a barrier counts whole warps, so {threads} threads cannot meet at one")
+    return number, count
+
+
+def sync_threads(barrier_id: Integer | None = None, arrive_count: Integer | None = None) -> None:
+    """Waits for the block's threads; with arguments, for `arrive_count` threads at that named barrier."""
+    _emit("sync_threads", sync.Barrier, *_named_barrier(barrier_id, arrive_count))
+
+
+def named_barrier_arrive(barrier_id: Integer, thread_count: Integer) -> None:
+    """Counts towards `T.sync_threads(barrier_id, thread_count)` without waiting."""
+    _emit("named_barrier_arrive", sync.BarrierArrive, *_named_barrier(barrier_id, thread_count))
+
+
+def sync_warp(mask: Integer | None = None) -> None:
+    """Waits for the warp's lanes in `mask`, by default all."""
+    _emit("sync_warp", sync.WarpBarrier, None if mask is None else convert(mask, UINT32))
+
+
+def sync_grid() -> None:
+    """Waits for every block, and makes their writes visible. The whole grid must fit on the device at once."""
+    builder = current("T.sync_grid")
+    builder.emit(sync.GridBarrier(at=builder.at))
+
+
+def _mbarrier(operand: Any) -> Address:
+    region = region_of(operand, "an mbarrier")
+    if not region.buffer.arrive_counts:
+        raise error(f"`{region.buffer.name}` is not an mbarrier", "make one with T.alloc_barrier")
+    if region.shape:
+        raise error(f"`{region.buffer.name}` holds {region.shape[0]} barriers", "index it to choose one")
+    return Address(region.buffer, region.origin)
+
+
+def mbarrier_arrive(mbarrier: Tile | Element, cta_id: Any = None) -> None:
+    """Each calling thread arrives once."""
+    if cta_id is not None:
+        raise error("thread block clusters are not supported, so there is no `cta_id` to arrive at")
+    _emit("mbarrier_arrive", mbarriers.MbarrierArrive, _mbarrier(mbarrier))
+
+
+def mbarrier_wait_parity(mbarrier: Tile | Element, parity: Integer) -> None:
+    """Waits until the phase of that parity is over. On a new barrier, 1 passes at once and 0 blocks."""
+    _emit("mbarrier_wait_parity", mbarriers.MbarrierWait, _mbarrier(mbarrier), to_index(parity, "a parity") % 2)
+
+
+def mbarrier_expect_tx(mbarrier: Tile | Element, tx: Integer) -> None:
+    """Each calling thread adds `tx` to the bytes that the current phase waits for."""
+    _emit("mbarrier_expect_tx", mbarriers.MbarrierExpect, _mbarrier(mbarrier), to_index(tx, "a byte count"))
+
+
+def mbarrier_arrive_expect_tx(mbarrier: Tile | Element, tx: Integer) -> None:
+    """`T.mbarrier_expect_tx`, then `T.mbarrier_arrive`."""
+    _emit("mbarrier_expect_tx", mbarriers.MbarrierExpect, _mbarrier(mbarrier), to_index(tx, "a byte count"), True)
+
+
+def tma_copy(
+    src: Tile | Element,
+    dst: Tile | Element,
+    *,
+    barrier: Tile | Element | None = None,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """Starts a TMA copy. A load counts its bytes on `barrier` and does not arrive; a store is committed."""
+    copy_asynchronously(src, dst, "tma", None if barrier is None else _mbarrier(barrier), "T.tma_copy")
+
+
+def tma_store_wait(count: int = 0, read: bool = True) -> None:
+    """Waits until at most `count` TMA stores have yet to read their tiles, or unless `read`, to finish."""
+    _emit("tma_store_wait", tma.BulkWait, to_int(count, "the number of pending stores"), not read)
+
+
+def fence_proxy_async() -> None:
+    """Orders this thread's writes to shared memory before later TMA and wgmma operations."""
+    _emit("fence_proxy_async", tma.ProxyFence)
+
+
+def async_copy(
+    src: Tile | Element,
+    dst: Tile | Element,
+    *,
+    coalesced_width: int | None = None,
+    loop_layout: Any = None,
+    annotations: Any = None,
+) -> None:
+    """Starts a copy from global to shared memory, and commits it as a group. `T.ptx_wait_group` waits."""
+    copy_asynchronously(src, dst, "async", None, "T.async_copy")
+    ptx_commit_group()
+
+
+def ptx_cp_async(dst_ptr: Any, src_ptr: Any, num_elems: int, predicate: Operand | None = None) -> None:
+    """One thread starts to copy 4, 8 or 16 bytes of elements from global to shared memory; zeros unless `predicate`."""
+    target, source = address(dst_ptr), address(src_ptr)
+    if (source.buffer.scope, target.buffer.scope) != (Scope.GLOBAL, Scope.SHARED):
+        raise error("T.ptx_cp_async copies from global to shared memory")
+    size = to_int(num_elems, "the number of elements") * target.buffer.dtype.bits / 8
+    if size not in (4, 8, 16):
+        raise error(f"T.ptx_cp_async copies 4, 8 or 16 bytes, but {num_elems} of {target.buffer.dtype} are {size:g}")
+    wanted = TRUE if predicate is None else to_condition(predicate)
+    valid = apply("and", wanted, source.buffer.contains(source.args))
+    _emit("ptx_cp_async", moves.AsyncCopy, target, source, int(size), valid)
+
+
+def ptx_commit_group() -> None:
+    """Closes this thread's group of asynchronous copies."""
+    _emit("ptx_commit_group", moves.AsyncCommit)
+
+
+def ptx_wait_group(num: int) -> None:
+    """Waits until at most `num` of this thread's groups of asynchronous copies are unfinished."""
+    _emit("ptx_wait_group", moves.AsyncWait, to_int(num, "the number of pending groups"))
+
+
+def cp_async_barrier_noinc(barrier: Tile | Element) -> None:
+    """Each calling thread arrives once, when the asynchronous copies it has started have landed."""
+    _emit("cp_async_barrier_noinc", mbarriers.AsyncArrive, _mbarrier(barrier))
+
+
+def wait_wgmma(id: int) -> None:
+    """Waits until at most `id` of the products started by `T.wgmma_gemm` are unfinished."""
+    _emit("wait_wgmma", WgmmaWait, to_int(id, "the number of pending products"))
+
+
+def warpgroup_fence_operand(buffer: Any, offset: Any = 0, num_regs: Any = None, dtype: Any = None) -> None:
+    """Accepted, and not needed: the compiler fences the accumulators of asynchronous products itself."""
+
+
+def set_max_nreg(reg_count: int, is_inc: int) -> None:
+    """The calling warp group raises or lowers its registers per thread. It changes only speed."""
+    count = to_int(reg_count, "a register count")
+    if count % 8 or not 24 <= count <= 256:
+        raise error(f"a register count must be a multiple of 8 from 24 to 256, not {count}")
+    _emit("set_max_nreg", sync.SetRegisters, count, bool(is_inc))
+
+
+def inc_max_nreg(reg_count: int) -> None:
+    """The calling warp group raises its registers per thread to `reg_count`."""
+    set_max_nreg(reg_count, 1)
+
+
+def dec_max_nreg(reg_count: int) -> None:
+    """The calling warp group lowers its registers per thread to `reg_count`."""
+    set_max_nreg(reg_count, 0)
+
+
+def register_hint(reg_count: int | None = None) -> None:
+    """A hint that is accepted and not needed: the compiler budgets the registers of the roles that it makes."""
+
+
+def launch_order_hint() -> None:
+    """Does nothing, since a launch never overlaps the one before it."""
