@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -183,5 +183,5 @@ def _size_bits(stmt: Stmt, element: Element) -> int:
     return 2 * element.buffer.dtype.bits
 
 
-def loads_of(expr: Expr) -> Iterable[Load]:
-    return (node for node in nodes(expr) if isinstance(node, Load)) if expr.buffers else ()
+def loads_of(expr: Expr) -> list[Load]:
+    return [node for node in nodes(expr) if isinstance(node, Load)] if expr.buffers else []

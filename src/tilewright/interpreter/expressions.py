@@ -41,9 +41,9 @@ def _compile(expr: Expr, args: list[Function]) -> Function:
         case Load():
             return elements.loader(expr, args)
         case Op(name="select"):
-            return _select(*args, guards=bool(expr.args[1].buffers or expr.args[2].buffers))
+            return _select(args[0], args[1], args[2], guards=bool(expr.args[1].buffers or expr.args[2].buffers))
         case Op(name="and" | "or") if expr.dtype is BOOL:
-            return _logic(*args, expr.name == "and", guards=bool(expr.args[1].buffers))
+            return _logic(args[0], args[1], expr.name == "and", guards=bool(expr.args[1].buffers))
         case Op(name="floordiv" | "floormod", args=(_, Const(value=divisor))) if expr.dtype is INDEX and divisor > 0:
             return _division(expr.name, args[0], divisor)
         case Op():

@@ -101,9 +101,9 @@ class Schedule:
                 numbers = np.minimum(wave[0] // size * size + members, count - 1)
                 mask = np.zeros(size, bool)
                 mask[wave % size] = True
-                yield lanes(np.unravel_index(numbers, extents), members, settle(mask))
+                yield lanes(np.unravel_index(numbers, extents or (1,)), members, settle(mask))
             else:
-                yield lanes(np.unravel_index(wave, extents), wave % size)
+                yield lanes(np.unravel_index(wave, extents or (1,)), wave % size)
 
     def check(self, lanes: Threads, stmt: Stmt, place: Place, offsets: Any, mask: Mask, values: Any) -> None:
         """Looks for iterations that shared an element in a store which has just been made."""

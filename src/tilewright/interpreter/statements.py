@@ -201,7 +201,7 @@ class _Compiler:
 
         def run(lanes: Threads) -> Iterator[Wait]:
             entry, at, outer_continued = lanes.mask, lanes.at, lanes.continued
-            limit = extent(lanes) if extent else None
+            limit: Any = extent(lanes) if extent else None
             uneven = isinstance(limit, np.ndarray)
             poll = _Poll(lanes, loop) if polls else None
             lanes.trips += (number, 0)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.ir.expr import Address, Expr
 from tilewright.isa.base import Instruction, Operand, Writer, ptx, word
-from tilewright.isa.machine import Machine, Waits
+from tilewright.isa.machine import Machine, Wait
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,7 +90,7 @@ class MbarrierWait(MbarrierInstruction):
         text = f"{{ .reg .pred p; W: mbarrier.{poll}.parity.shared.b64 p, [$bar], $parity; @!p bra W; }}"
         return ptx(out, "mbarrier_wait", text, self._barrier(out), word("parity", out.expr(self.parity)))
 
-    def simulate(self, machine: Machine) -> Waits:
+    def simulate(self, machine: Machine) -> Iterator[Wait]:
         for barrier, parity, threads in machine.mbarriers(self.barrier, machine.value(self.parity)):
             yield from barrier.wait(parity & 1, threads)
 
