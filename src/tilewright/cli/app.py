@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tilewright._version import __version__
-from tilewright.cli import archs, doctor, toolkit
+from tilewright.cli import archs, cache, doctor, run, toolkit
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -13,9 +13,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(doctor.doctor)
 app.command()(archs.archs)
 app.add_typer(toolkit.app, name="toolkit")
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(asked: bool) -> None:

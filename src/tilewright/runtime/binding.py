@@ -99,7 +99,7 @@ def check(signature: Signature, args: Sequence[Any]) -> Call:
         param = params[position]
         if param["kind"] == "scalar":
             values[f"p{position}"] = _scalar(signature, param, value)
-        elif value is None and not param["touched"]:
+        elif not param["touched"] and (value is None or param["shape"] == [0]):  # the second is an unused T.ptr
             values[f"p{position}"] = 0
         else:
             given[position] = _array(signature, param, value)

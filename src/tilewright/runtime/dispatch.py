@@ -17,7 +17,8 @@ from tilewright.runtime.launcher import Launcher
 from tilewright.runtime.plan import Guards, Plan, Signature
 
 
-def as_result(outputs: list[Any]) -> Any:
+def as_result(signature: Signature, made: dict[int, Any]) -> Any:
+    outputs = [made[position] for position in signature["outputs"]]
     return None if not outputs else outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -100,11 +101,10 @@ class Dispatcher:
         return shortcut.bound_entry(launcher, framework, call.values, result, plainly)
 
     def _allocate(self, call: Call, framework: Framework) -> Any:
-        outputs = []
+        outputs = {}
         for position, layout in output_layouts(self.signature, call).items():
-            array, call.values[f"p{position}"] = framework.empty(*layout)
-            outputs.append(array)
-        return as_result(outputs)
+            outputs[position], call.values[f"p{position}"] = framework.empty(*layout)
+        return as_result(self.signature, outputs)
 
 
 def _run(launcher: Launcher, framework: Framework, call: Call) -> None:

@@ -80,6 +80,6 @@ def bind(signature: Signature, call: Call, program_for: Callable[[Architecture |
         program = program_for(arch)
         values = {item: value(item, symbol) for item, symbol in symbols_of(program).items() if symbol[0] in "pn"}
         interpreter.run(program, values, timing=_timing() if arch else "early")
-        return as_result(list(outputs.values()))
+        return as_result(signature, outputs)
 
     return run

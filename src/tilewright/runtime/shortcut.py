@@ -50,7 +50,7 @@ def checked_entry(launcher: Launcher, call: Call, framework: Torch, otherwise: E
     ]
     if signature["outputs"] or launcher.plan["scratch_bytes"]:
         lines.append(f"empty = allocate_here if current_device() == {ordinal} else allocate")
-    for position in signature["outputs"]:
+    for position in dict.fromkeys(signature["outputs"]):
         tensor = plan.tensors(signature)[position]
         namespace[f"dtype{position}"] = getattr(torch, binding.storage_dtypes(tensor["dtype"])[0])
         shape, strides = (_tuple(map(python, entries)) for entries in binding.storage_layout(tensor))

@@ -1,0 +1,263 @@
+"""The search: compile every candidate at once, then screen, check and time them one by one."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.autotuner import jobs, portable
+from tilewright.autotuner.probe import Probe
+from tilewright.cuda import driver
+from tilewright.diagnostics import ArgumentError, ProgramError, TilewrightError, warn
+from tilewright.kernel.compiled import JITKernel
+from tilewright.profiler import TensorSupplyType
+from tilewright.runtime import binding, cache, dispatch, fingerprint, targets
+from tilewright.runtime.arrays import HOST
+
+_log = logging.getLogger("tilewright")
+_MOST_SUBMITTED = 256
+
+Config = dict[str, Any]
+
+
+class TuningError(TilewrightError):
+    """No candidate could be used."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How candidates are judged. `warmup` and `rep` are budgets in milliseconds, and `timeout` is in seconds."""
+
+    warmup: float = 25
+    rep: float = 100
+    timeout: float = 100
+    supply_type: TensorSupplyType = TensorSupplyType.Auto
+    ref_prog: Callable[..., Any] | None = None
+    supply_prog: Callable[..., Sequence[Any]] | None = None
+    rtol: float = 0.01
+    atol: float = 0.01
+    max_mismatched_ratio: float = 0.01
+    skip_check: bool = False
+    manual_check_prog: Callable[..., Any] | None = None
+    cache_input_tensors: bool = False
+    """Has no effect: candidates with the same parameters always get the same inputs."""
+    backend: str = "event"
+    early_stop: bool = False
+    """Spend no more time on a candidate whose first runs take `early_stop_factor` times the best so far."""
+    early_stop_factor: float = 2.0
+    executor: Executor | None = None
+    """Where to compile, in place of this process's threads."""
+    isolate: bool = True
+    """Run each candidate in a child process first. Turn it off if the inputs hold device addresses."""
+
+
+@dataclass
+class AutotuneResult:
+    """The winner. Times are in milliseconds."""
+
+    kernel: JITKernel
+    config: Config
+    latency: float
+    ref_latency: float | None
+
+
+@dataclass
+class _Candidate:
+    number: int
+    kernel: JITKernel
+    inputs: Sequence[Any]
+    call: binding.Call
+
+    @functools.cached_property
+    def device(self) -> driver.Device | None:
+        ordinal = dispatch.device_of(self.call)
+        return None if ordinal == HOST else driver.Device(ordinal)
+
+
+@contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    # Only redrawn between candidates: a drawing thread would disturb the timing.
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda: bar.update(task, advance=1, refresh=True)
+
+
+class Search:
+    """`make` traces a configuration, and gives the kernel with its arguments if the caller has any."""
+
+    def __init__(
+        self,
+        name: str,
+        configs: Sequence[Mapping[str, Any]],
+        make: Callable[[Config], tuple[JITKernel, Sequence[Any] | None]],
+        settings: Settings,
+    ) -> None:
+        self._name, self._configs, self._make, self._settings = name, list(map(dict, configs)), make, settings
+        self._failures: dict[int, BaseException] = {}
+        self._inputs: dict[str, Sequence[Any]] = {}
+
+    def run(self) -> AutotuneResult:
+        candidates = self._trace()
+        entry = cache.read(key := self._key(candidates))
+        if entry is None:
+            entry = cache.Entry(self._measure(self._compile(candidates)))
+            # A timeout may be the fault of a busy machine, and should not decide for ever.
+            if not any(isinstance(error, TimeoutError) for error in self._failures.values()):
+                cache.write(key, entry)
+        number, latency, ref_latency = (entry.header[name] for name in ("best", "latency", "ref_latency"))
+        kernel, config = next(each.kernel for each in candidates if each.number == number), self._configs[number]
+        kernel.config, kernel.latency, kernel.ref_latency = config, latency, ref_latency
+        return AutotuneResult(kernel, config, latency, ref_latency)
+
+    def _fail(self, number: int, error: BaseException) -> None:
+        self._failures[number] = error
+        _log.info("%s with %s is skipped: %s", self._name, self._configs[number], error)
+        if len(self._failures) == len(self._configs):
+            reasons = [f"\n  {self._configs[at]}: {why}" for at, why in sorted(self._failures.items())]
+            more = f"\n  and {len(reasons) - 5} more" * (len(reasons) > 5)
+            raise TuningError(f"every configuration of {self._name} failed:{''.join(reasons[:5])}{more}") from error
+
+    def _each(self, label: str, work: dict[int, Callable[[], Any]], workers: int) -> Iterator[tuple[int, Any]]:
+        numbers = list(work)
+        with _progress(f"{label} {self._name}", len(work)) as advance:
+            for place, outcome in jobs.run_all(list(work.values()), workers, self._settings.timeout):
+                advance()
+                if isinstance(outcome, Exception):
+                    self._fail(numbers[place], outcome)
+                else:
+                    yield numbers[place], outcome
+
+    def _trace(self) -> list[_Candidate]:
+        work = {number: functools.partial(self._make, config) for number, config in enumerate(self._configs)}
+        candidates = []
+        for number, (kernel, inputs) in list(self._each("tracing", dict(work), 1)):
+            try:
+                inputs = self._inputs_for(kernel) if inputs is None else inputs
+                candidates.append(_Candidate(number, kernel, inputs, binding.check(kernel._signature, inputs)))
+            except ArgumentError as error:
+                self._fail(number, error)
+        return candidates
+
+    def _inputs_for(self, kernel: JITKernel) -> Sequence[Any]:
+        params = [param for position, param in enumerate(kernel.params) if position not in kernel.out_idx]
+        if (label := repr(params)) not in self._inputs:
+            supply, profiler = self._settings.supply_prog, kernel.get_profiler(self._settings.supply_type)
+            self._inputs[label] = list(supply(params)) if supply else profiler._get_inputs()
+        return self._inputs[label]
+
+    def _key(self, candidates: list[_Candidate]) -> str:
+        settings, parts = self._settings, [fingerprint.own_code()]
+        reference = None if settings.skip_check else settings.ref_prog
+        checks = [fingerprint.of_function(function) for function in (reference, settings.manual_check_prog)]
+        parts.append(repr((checks, settings.rtol, settings.atol, settings.max_mismatched_ratio, settings.backend)))
+        for each in candidates:
+            builder, device = each.kernel._builder, each.device
+            built = builder.key(targets.for_device(device, each.kernel._target), each.call.guards) if device else None
+            where = (device.name, device.sm_count) if device else os.environ.get("TILEWRIGHT_SIMULATE")
+            numbers = {name: value for name, value in each.call.values.items() if name.startswith("n")}
+            numbers |= {name: each.call.values[name] for name in _integer_scalars(each.kernel)}
+            parts.append(repr((each.number, builder.fingerprint, built, where, numbers)))
+        return fingerprint.digest("tuning", *parts)
+
+    def _compile(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        work = {each.number: functools.partial(self._compile_one, each) for each in candidates}
+        workers = _MOST_SUBMITTED if self._settings.executor else len(os.sched_getaffinity(0))
+        built = {number for number, _ in self._each("compiling", dict(work), workers)}
+        return [each for each in candidates if each.number in built]
+
+    def _compile_one(self, candidate: _Candidate) -> None:
+        builder, guards = candidate.kernel._builder, candidate.call.guards
+        if candidate.device is None:
+            builder.prepared()
+            return
+        target, entry = targets.for_device(candidate.device, candidate.kernel._target), None
+        if (executor := self._settings.executor) and (key := builder.key(target, guards)) and not cache.read(key):
+            try:
+                their_key, built = executor.submit(
+                    portable.build, portable.pack(builder.program), target, guards
+                ).result()
+            except Exception as error:
+                if isinstance(error, ProgramError):
+                    raise
+                warn(f"the executor failed with {type(error).__name__}, so this process compiles in its place")
+            else:
+                if their_key == key:
+                    cache.write(key, entry := built)
+                else:
+                    warn("a worker has another compiler, header or Tilewright, so this process compiles in its place")
+        builder.variant(target, guards, entry)
+
+    def _measure(self, candidates: list[_Candidate]) -> dict[str, Any]:
+        latencies: dict[int, float] = {}
+        with ExitStack() as stack:
+            advance = stack.enter_context(_progress(f"timing {self._name}", len(candidates)))
+            probe_on = functools.cache(
+                lambda device: stack.enter_context(closing(Probe(device, self._settings.timeout)))
+            )
+            for each in candidates:
+                try:
+                    self._screen(each, probe_on)
+                    latencies[each.number] = self._time(each, min(latencies.values(), default=None))
+                    _log.info(
+                        "%s with %s takes %.6g ms", self._name, self._configs[each.number], latencies[each.number]
+                    )
+                except Exception as error:
+                    self._fail(each.number, error)
+                advance()
+        best = min((each for each in candidates if each.number in latencies), key=lambda each: latencies[each.number])
+        reference = self._settings.ref_prog
+        return {
+            **{"kind": "tuning", "name": self._name, "for": best.device.name if best.device else "the interpreter"},
+            **{"best": best.number, "latency": latencies[best.number]},
+            "ref_latency": self._bench(best, reference) if reference else None,
+        }
+
+    def _screen(self, candidate: _Candidate, probe_on: Callable[[driver.Device], Probe]) -> None:
+        kernel, call, device = candidate.kernel, candidate.call, candidate.device
+        if device is None:
+            trial = functools.partial(kernel, *kernel.get_profiler()._expendable(candidate.inputs))
+            ((_, outcome),) = jobs.run_all([trial], 1, self._settings.timeout)
+            if isinstance(outcome, Exception):
+                raise outcome
+        elif self._settings.isolate:
+            variant = kernel._builder.variant(targets.for_device(device, kernel._target), call.guards)
+            probe_on(device).screen(kernel._signature, variant, call)
+
+    def _time(self, candidate: _Candidate, best: float | None) -> float:
+        settings, profiler, inputs = self._settings, candidate.kernel.get_profiler(), candidate.inputs
+        if settings.ref_prog and not settings.skip_check:
+            if settings.manual_check_prog:
+                profiler.manual_assert_close(settings.ref_prog, inputs, settings.manual_check_prog)
+            else:
+                tolerances = settings.atol, settings.rtol, settings.max_mismatched_ratio
+                profiler.assert_allclose(settings.ref_prog, inputs, *tolerances)
+        if settings.early_stop and best is not None:
+            glimpse = self._bench(candidate, None, n_warmup=1, n_repeat=3)
+            if glimpse > best * settings.early_stop_factor:
+                return glimpse
+        return self._bench(candidate, None)
+
+    def _bench(self, candidate: _Candidate, function: Callable[..., Any] | None, **counts: Any) -> float:
+        settings, profiler = self._settings, candidate.kernel.get_profiler()
+        options = {"input_tensors": profiler._expendable(candidate.inputs), "backend": settings.backend} | counts
+        with targets.made_current(candidate.device):
+            return profiler.do_bench(function, settings.warmup, settings.rep, return_mode="median", **options)
+
+
+def _integer_scalars(kernel: JITKernel) -> list[str]:
+    """These may set the amount of work, as sizes do."""
+    params = enumerate(kernel._signature["params"])
+    return [f"p{position}" for position, param in params if param["kind"] == "scalar" and "int" in param["dtype"]]

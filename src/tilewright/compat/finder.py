@@ -1,0 +1,128 @@
+"""The import hooks behind `install`. A module is imported once, under its own name, and then shared."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import tilewright
+from tilewright.diagnostics import ProgramError
+
+LANGUAGE_VERSION = "0.1.15"
+"""The release of TileLang whose language this is. Programs choose between spellings by `tilelang.__version__`."""
+
+# Rare paths, each with where its names are. Any other name there can be imported, and is an error to use.
+_PARTIAL: dict[str, dict[str, str]] = {
+    "carver.template": {},
+    "carver.roller": {},
+    "carver.roller.rasterization": {},
+    "cuda.intrinsics": {"make_mma_swizzle_layout": "tilewright.layout:make_swizzled_layout"},
+    "cuda.intrinsics.layout": {},
+    "cuda.intrinsics.layout.mma_layout": {"make_mma_swizzle_layout": "tilewright.layout:make_swizzled_layout"},
+    "cuda.intrinsics.layout.utils": {},
+    "cuda.intrinsics.macro": {},
+    "cuda.intrinsics.macro.mma_macro_generator": {},
+    "engine": {"KernelParam": "tilewright.runtime.params:KernelParam"},
+    "engine.callback": {},
+    "engine.param": {"KernelParam": "tilewright.runtime.params:KernelParam"},
+    "intrinsics": {"make_mma_swizzle_layout": "tilewright.layout:make_swizzled_layout"},
+    "jit.kernel": {"JITKernel": "tilewright:JITKernel"},
+    "language.fp8": {
+        name: f"tilewright.compat.fp8:{name}" for name in ("determine_fp8_type", "determine_torch_fp8_type")
+    },
+    "profiler.bench": {"do_bench": "tilewright.profiler:do_bench"},
+    "tileop": {},
+    "tileop.base": {"GemmWarpPolicy": "tilewright.language:GemmWarpPolicy"},
+    "tools": {},
+}
+
+
+def unsupported(name: str) -> Any:
+    """Stands for a name that programs import at the top, and may never use."""
+
+    def refuse(*args: object, **options: object) -> None:
+        from tilewright.diagnostics import Position
+
+        caller = sys._getframe(1)
+        raise ProgramError(f"Tilewright does not have {name}", Position(caller.f_code.co_filename, caller.f_lineno))
+
+    return type(name.rpartition(".")[2], (), {"__init__": refuse})
+
+
+def _module(name: str, attribute: Callable[[str], Any], **attributes: Any) -> ModuleType:
+    module = ModuleType(name)
+    module.__dict__.update(
+        attributes, __getattr__=attribute, __path__=[], __spec__=ModuleSpec(name, None, is_package=True)
+    )
+    return module
+
+
+def _partial(name: str, known: dict[str, str]) -> ModuleType:
+    def attribute(wanted: str) -> Any:
+        if wanted.startswith("_"):
+            raise AttributeError(f"module {name!r} has no attribute {wanted!r}")
+        if wanted not in known:
+            return unsupported(f"{name}.{wanted}")
+        module, _, original = known[wanted].partition(":")
+        return getattr(importlib.import_module(module), original)
+
+    return _module(name, attribute)
+
+
+def _tilelang(name: str) -> Callable[[], Any] | None:
+    path = name.partition(".")[2]
+    if not path:
+        version = f"{LANGUAGE_VERSION}+tilewright.{tilewright.__version__}"
+        return lambda: _module(name, lambda wanted: getattr(tilewright, wanted), __version__=version)
+    if path in _PARTIAL:
+        return lambda: _partial(name, _PARTIAL[path])
+    if path == "jit":  # both a module and the decorator
+        return _jit_as_module
+    return _existing(f"tilewright.{path}")
+
+
+def _jit_as_module() -> Any:
+    from tilewright.kernel.jit import JITFunction
+
+    names = {"jit": tilewright.jit, "compile": tilewright.compile, "JITKernel": tilewright.JITKernel}
+    spec = ModuleSpec("tilelang.jit", None, is_package=True)
+    tilewright.jit.__dict__.update(names, JITImpl=JITFunction, __path__=[], __spec__=spec)
+    return tilewright.jit
+
+
+def _existing(name: str) -> Callable[[], Any] | None:
+    try:
+        found = name in sys.modules or importlib.util.find_spec(name)
+    except ModuleNotFoundError:
+        return None
+    return (lambda: importlib.import_module(name)) if found else None
+
+
+def _tvm(name: str) -> Callable[[], Any] | None:
+    is_ours = name == "tvm" or sys.modules["tvm"].__name__ == "tilewright.tvm"
+    return _existing(f"tilewright.{name}") if is_ours else None
+
+
+class _Finder:
+    def __init__(self, package: str, resolve: Callable[[str], Callable[[], Any] | None]) -> None:
+        self._package, self._resolve = package, resolve
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        make = self._resolve(name) if name.partition(".")[0] == self._package else None
+        loader: Any = self
+        return ModuleSpec(name, loader, loader_state=make, is_package=True) if make else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        """An import gives whatever stands in `sys.modules` when this returns."""
+        sys.modules[module.__name__] = module.__spec__.loader_state()
+
+
+TILELANG, TVM = _Finder("tilelang", _tilelang), _Finder("tvm", _tvm)

@@ -1,0 +1,3 @@
+from . import arch
+
+__all__ = ["arch"]

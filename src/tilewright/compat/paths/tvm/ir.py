@@ -1,0 +1,3 @@
+from tilewright.language import PrimExpr
+
+__all__ = ["PrimExpr"]

@@ -1,0 +1,3 @@
+from . import device, tensor
+
+__all__ = ["device", "tensor"]

@@ -1,0 +1,108 @@
+"""An eager function with its compile-time arguments fixed: one kernel for each set of values of its constants."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tilewright.diagnostics import ArgumentError, suggest
+from tilewright.ir.program import Program
+from tilewright.kernel import keys
+from tilewright.kernel.compiled import JITKernel
+from tilewright.language.eager import EagerFunction, Source, recording
+from tilewright.runtime import arrays
+from tilewright.runtime.launcher import define
+
+MISS: Any = type("missing argument", (), {})()
+"""Stands for an argument that was not given, and for a call that was not made."""
+
+
+class Specialisation:
+    """`run` takes the run-time arguments and makes the call if its kernel is known and still right, else gives MISS."""
+
+    def __init__(
+        self, function: EagerFunction, static: Mapping[str, Any], make: Callable[[Program], JITKernel]
+    ) -> None:
+        self._function, self._static, self._make = function, static, make
+        with recording() as self._dependencies:
+            self.outline = function.outline(static)
+        for value in static.values():
+            self._dependencies.add_function(value)
+        self._kernels: dict[tuple[int, ...], tuple[JITKernel, tuple[str, ...]]] = {}
+        self._lock = threading.Lock()
+        self._generated_for: object = None
+        self.unchanged = keys.watch(self._dependencies)
+        self.run: Callable[..., Any] = lambda *args: MISS
+
+    def constants(self, arguments: Mapping[str, Any]) -> dict[str, int]:
+        """The constants' values: from keywords of their names, or else from the tensors."""
+        wanted, parameters = self.outline.constants, self._function.signature.parameters
+        for name in arguments:
+            if name not in parameters and name not in wanted:
+                raise ArgumentError(
+                    f"there is no parameter or constant {name!r}", fix=suggest(name, [*parameters, *wanted])
+                )
+        given = {name: int(arguments[name]) for name in wanted if name in arguments and name not in parameters}
+        rest = {name: sources for name, sources in wanted.items() if name not in given}
+        for name, sources in rest.items():
+            if not any(source.parameter in arguments for source in sources):
+                fix = f"pass {sources[0].parameter}, or {name}=..."
+                raise ArgumentError(f"nothing gives the constant {name}", fix=fix)
+        found = given | type(self.outline)(rest).solve(lambda name: _geometry(name, arguments.get(name)))
+        return {name: found[name] for name in wanted}
+
+    def kernel(self, constants: Mapping[str, int]) -> tuple[JITKernel, tuple[str, ...]]:
+        """The kernel, and the names of the parameters that it takes."""
+        if (key := tuple(constants.values())) not in self._kernels:
+            with recording() as more:
+                traced = self._function.trace(self._static, constants)
+            kernel = self._make(traced.program)
+            with self._lock:
+                self._dependencies.globals.update(more.globals)
+                self._dependencies.cells.update(more.cells)
+                self.unchanged = keys.watch(self._dependencies)
+                self._kernels.setdefault(key, (kernel, traced.parameters))
+                self.run, self._generated_for = lambda *args: MISS, None
+        return self._kernels[key]
+
+    def sources(self, arguments: Mapping[str, Any]) -> tuple[Source, ...]:
+        """Where each constant's value is, in a call that has given them all."""
+        return tuple(
+            next(source for source in sources if arguments.get(source.parameter) is not None)
+            for sources in self.outline.constants.values()
+        )
+
+    def speed_up(self, arguments: Mapping[str, Any], parameters: tuple[str, ...]) -> None:
+        """Makes `run` serve calls like this one. The kernel's own checks catch a tensor of the wrong rank."""
+        sources = self.sources(arguments)
+        with self._lock:
+            if self._generated_for == (sources, parameters):
+                return
+            names = {name: f"a{number}" for number, name in enumerate(self._function.run_time)}
+            reads = (
+                f"{names[source.parameter]}.{'shape' if source.field == 'shape' else 'stride()'}[{source.axis}]"
+                + f" * {source.scale}" * (source.scale != 1)
+                for source in sources
+            )
+            lines, namespace = keys.unchanged_since_now(self._dependencies)
+            known = {key: kernel._dispatcher for key, (kernel, taken) in self._kernels.items() if taken == parameters}
+            lines += [
+                "try:",
+                f"    dispatcher = known[({''.join(f'{read}, ' for read in reads)})]",
+                "except Exception:",
+                "    return MISS",
+                f"return dispatcher.entry(({''.join(f'{names[name]}, ' for name in parameters)})) if unchanged else MISS",
+            ]
+            self.run = define("run", ", ".join(names.values()), lines, namespace | {"known": known, "MISS": MISS})
+            self._generated_for = (sources, parameters)
+
+
+def _geometry(name: str, value: Any) -> tuple[Sequence[int], Sequence[int]] | None:
+    if value is None:
+        return None
+    if arrays.is_instance(value, "torch", "Tensor"):  # also one with no storage, which is enough to compile
+        return value.shape, value.stride()
+    if (array := arrays.describe(value)) is None:
+        raise ArgumentError(f"{name} needs a tensor, but got a {type(value).__name__}")
+    return array.shape, array.strides

@@ -1,0 +1,76 @@
+"""What a jitted function's result depends on: its compile-time arguments, and the names that it reads from outside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Set
+from contextlib import suppress
+from typing import Any
+
+from tilewright.language.eager import Dependencies
+from tilewright.runtime.arrays import is_instance
+from tilewright.runtime.launcher import define
+
+
+class _Itself:
+    """Equal only to another that holds the very same object."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other.value is self.value
+
+
+def freeze(value: Any) -> Hashable:
+    """A key that is equal for values that trace alike. Containers go by content; 1, 1.0 and True differ."""
+    kind = type(value)
+    if kind is int or kind is str or value is None:
+        return value
+    if isinstance(value, float):
+        return kind, value.hex()
+    if isinstance(value, int | str):
+        return kind, value
+    if isinstance(value, tuple | list):
+        return kind, *map(freeze, value)
+    if isinstance(value, Mapping):
+        return kind, *((freeze(key), freeze(item)) for key, item in value.items())
+    if isinstance(value, Set):
+        return kind, frozenset(map(freeze, value))
+    if is_instance(value, "numpy", "ndarray") or is_instance(value, "numpy", "generic"):
+        return kind, value.dtype, value.shape, value.tobytes()
+    if not isinstance(value, Hashable) and hasattr(value, "__dict__"):
+        return kind, freeze(vars(value))
+    try:
+        hash(value)
+    except TypeError:
+        return _Itself(value)
+    # Tensors and run-time values answer `==` with more of their kind.
+    return (kind, value) if not hasattr(value, "__array__") and (value == value) is True else _Itself(value)
+
+
+def unchanged_since_now(dependencies: Dependencies) -> tuple[list[str], dict[str, Any]]:
+    """Statements that set `unchanged`, and their namespace. What the traced code itself rebound counts as unchanged."""
+    tests: list[str] = []
+    namespace: dict[str, Any] = {}
+
+    def expect(holder: object, read: str, value: object) -> None:
+        namespace.update({f"holder{len(tests)}": holder, f"value{len(tests)}": value})
+        tests.append(f"holder{len(tests)}{read} is value{len(tests)}")
+
+    for space, name, _ in dependencies.globals.values():
+        if name in space:
+            expect(space, f"[{name!r}]", space[name])
+    for cell, _ in dependencies.cells.values():
+        with suppress(ValueError):
+            expect(cell, ".cell_contents", cell.cell_contents)
+    test = f"    unchanged = {' and '.join(tests) or True}"
+    return ["try:", test, "except (KeyError, ValueError):", "    unchanged = False"], namespace
+
+
+def watch(dependencies: Dependencies) -> Callable[[], bool]:
+    """A quick test that none of the names has been rebound since now."""
+    lines, namespace = unchanged_since_now(dependencies)
+    return define("watch", "", [*lines, "return unchanged"], namespace)

@@ -1,0 +1,176 @@
+"""Kernels as PyTorch custom operators, which is how `torch.compile` keeps a call inside its graph."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
+
+from tilewright.ir.dtypes import DTYPES
+from tilewright.runtime import binding, fingerprint, formulas, plan
+from tilewright.runtime.plan import Signature
+
+if TYPE_CHECKING:
+    from tilewright.kernel.compiled import JITKernel
+    from tilewright.kernel.jit import JITFunction
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+enrolled: WeakValueDictionary[str, Any] = WeakValueDictionary()
+_serial = itertools.count()
+_lock = threading.Lock()
+
+
+def enrol(owner: object) -> str:
+    """A name for the object, since the tracer passes only constants to a function that it does not trace."""
+    enrolled[token := str(next(_serial))] = owner
+    return token
+
+
+def untraced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing PyTorch."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+def _is_traced() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def tracing_test() -> Callable[[], bool]:
+    """The cheapest function that says whether `torch.compile` is reading the caller."""
+    return getattr(getattr(sys.modules.get("torch"), "compiler", None), "is_dynamo_compiling", _is_traced)
+
+
+def call(token: str, args: Sequence[Any]) -> Any:
+    import torch
+
+    result = getattr(torch.ops.tilewright, _operator_name(token))(*args)
+    return list(result) if isinstance(result, tuple) else result
+
+
+@untraced
+def _operator_name(token: str) -> str:
+    return _register(enrolled[token])
+
+
+def call_function(function: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A jitted function under the tracer, which is made to fix every value that the choice of kernel depends on."""
+    if not function._eager:
+        token = _lazy_kernel(function._token, _fixed(args), _fixed(tuple(kwargs.items())))
+        return lambda *given: call(token, given)
+    arguments = {**function._defaults, **function._by_name(args, kwargs)}
+    static = _fixed(tuple((name, arguments[name]) for name in function._static if name in arguments))
+    present = tuple(name for name in function._run_time if arguments.get(name) is not None)
+    constants = tuple(
+        (constant, _fixed((arguments[name].shape if field == "shape" else arguments[name].stride())[axis]) * scale)
+        for constant, name, field, axis, scale in _sources(function._token, static, present)
+    )
+    token, parameters = _eager_kernel(function._token, static, constants)
+    return call(token, [arguments[name] for name in parameters])
+
+
+def _fixed(value: Any) -> Any:
+    from torch.fx.experimental import symbolic_shapes
+
+    if isinstance(value, tuple):
+        return tuple(_fixed(item) for item in value)
+    return symbolic_shapes.guard_scalar(value) if type(value) in (int, float) else value
+
+
+@untraced
+def _lazy_kernel(token: str, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> str:
+    return enrolled[token]._traced(args, dict(kwargs))[0]._token
+
+
+@untraced
+def _sources(token: str, static: tuple[tuple[str, Any], ...], present: tuple[str, ...]) -> tuple[Any, ...]:
+    specialisation = enrolled[token]._specialisation(dict(static))
+    found = zip(specialisation.outline.constants, specialisation.sources(dict.fromkeys(present, True)))
+    return tuple((name, source.parameter, source.field, source.axis, source.scale) for name, source in found)
+
+
+@untraced
+def _eager_kernel(token: str, static: tuple[tuple[str, Any], ...], constants: tuple[tuple[str, int], ...]) -> Any:
+    kernel, parameters = enrolled[token]._specialisation(dict(static)).kernel(dict(constants))
+    return kernel._token, parameters
+
+
+def operator(kernel: JITKernel) -> Any:
+    import torch
+
+    name = _register(kernel)
+    return getattr(torch.ops.tilewright, name).default
+
+
+_registered: dict[str, Any] = {}
+
+
+def _register(kernel: JITKernel) -> str:
+    """The name depends on the program, because PyTorch's own caches know an operator by its name."""
+    import torch
+
+    signature = kernel._signature
+    label = fingerprint.digest(kernel._builder.fingerprint, repr(kernel._target))[:16]
+    name = f"kernel_{re.sub(r'[^A-Za-z0-9]', '_', signature['name'])}_{label}"
+
+    def run(*args: Any) -> Any:
+        result = kernel._dispatcher.entry(args)
+        return tuple(result) if isinstance(result, list) else result
+
+    with _lock:
+        if name not in _registered:
+            tensors = plan.tensors(signature)
+            written = [f"p{i}" for i in plan.inputs(signature) if i in tensors and tensors[i]["written"]]
+            # The checks hold the caller to the declared strides, so the graph's compiler must not choose others.
+            tag = getattr(torch.Tag, "needs_exact_strides", None)
+            options = {"tags": (tag,)} if tag is not None else {}
+            defined = torch.library.custom_op(
+                f"tilewright::{name}", run, mutates_args=written, schema=_schema(signature), **options
+            )
+            defined.register_fake(lambda *args: _fake_outputs(signature, args))
+            _registered[name] = defined
+    return name
+
+
+def _schema(signature: Signature) -> str:
+    def declare(position: int) -> str:
+        param = signature["params"][position]
+        if param["kind"] == "scalar":
+            return {"float": "float", "bool": "bool"}.get(DTYPES[param["dtype"]].kind, "SymInt") + f" p{position}"
+        return f"Tensor{f'(a{position}!)' * param['written']}{'?' * (not param['touched'])} p{position}"
+
+    results = ", ".join(["Tensor"] * len(signature["outputs"]))
+    returns = results if len(signature["outputs"]) == 1 else f"({results})"
+    return f"({', '.join(map(declare, plan.inputs(signature)))}) -> {returns}"
+
+
+def _fake_outputs(signature: Signature, args: Sequence[Any]) -> Any:
+    """Sizes may be symbolic here, so formulas run as Python, whose operators carry them through."""
+    import torch
+
+    tensors, entries = plan.tensors(signature), {}
+    values: dict[str, Any] = {"operate": formulas.operate, "min": torch.sym_min, "max": torch.sym_max}
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    for position, value in zip(plan.inputs(signature), args):
+        values[f"p{position}"] = value
+        if position in tensors and value is not None:
+            measured, device = binding.measured(position, tensors[position]), value.device
+            values |= zip(measured, sum(binding.logical_layout(tensors[position], value.shape, value.stride()), ()))
+            entries |= measured
+
+    def evaluate(formula: plan.Formula) -> Any:
+        return eval(formulas.python(formula), values)
+
+    for symbol, formula in binding.derivations(signature, entries).items():
+        values[symbol] = evaluate(formula)
+    outputs = []
+    for tensor in (tensors[position] for position in signature["outputs"]):
+        shape, strides = (list(map(evaluate, part)) for part in binding.storage_layout(tensor))
+        dtype = getattr(torch, binding.storage_dtypes(tensor["dtype"])[0])
+        outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+    return None if not outputs else outputs[0] if len(outputs) == 1 else tuple(outputs)
