@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 from tilewright.diagnostics import ArgumentError
@@ -37,9 +36,10 @@ def scatter_elements(
     update: Any = updates
     if is_array(update) and update.ndim:
         require(op, "updates", update, (dtype_of(data),), indices.shape)
-        arguments = (data, indices, update, None, axis, reduction)
+        number = None
     else:
-        arguments = (data, indices, None, _number(update, dtype_of(data)), axis, reduction)
+        update, number = None, _number(update, dtype_of(data))
+    arguments = (data, indices, update, number, axis, reduction)
     if not in_place:
         return run("scatter", *arguments)
     run("scatter_in_place", *arguments)
@@ -62,13 +62,13 @@ def gather_elements(data: Array, indices: Array, axis: int = 0) -> Array:
 
 def _number(update: Any, dtype: str) -> float:
     number: Any = update.item() if hasattr(update, "item") else update
-    if not isinstance(number, numbers.Real):
+    if not isinstance(number, int | float):
         raise ArgumentError(f"scatter_elements: `updates` must be an array or a number, not a {type(update).__name__}")
     if "float" in dtype:
         return float(number)
     if number % 1 != 0:
         raise ArgumentError(f"scatter_elements: `updates` is {number}, which {dtype} cannot hold")
-    return bool(number) if dtype == "bool" else int(number // 1)
+    return bool(number) if dtype == "bool" else int(number)
 
 
 def _require_indices(op: str, data: Array, indices: Array, axis: int) -> int:
