@@ -121,7 +121,20 @@ def test_min_and_max_with_nan(execute):
 
 
 def test_every_operator_has_a_meaning():
-    on_integers = "not popcount clz floordiv floormod truncdiv truncmod and or xor shl shr".split()
+    on_integers = [
+        "not",
+        "popcount",
+        "clz",
+        "floordiv",
+        "floormod",
+        "truncdiv",
+        "truncmod",
+        "and",
+        "or",
+        "xor",
+        "shl",
+        "shr",
+    ]
     for name, arity in OPERATORS.items():
         if name not in ("select", "cast", "reinterpret"):
             dtype = dtypes.INT16 if name in on_integers else dtypes.BFLOAT16

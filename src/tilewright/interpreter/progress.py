@@ -29,7 +29,11 @@ class Progress:
         elif self._show_at is not None and time.monotonic() >= self._show_at:
             from rich import console, markup, progress
 
-            columns: tuple[Any, ...] = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn(), "blocks")
+            columns: tuple[Any, ...] = (
+                *progress.Progress.get_default_columns(),
+                progress.MofNCompleteColumn(),
+                "blocks",
+            )
             self._bar = progress.Progress(
                 *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,8 @@ class _Context:
     schedule: Schedule | None = None
     """Of the enclosing parallel loop."""
     accumulations: frozenset[Stmt] = frozenset()
-    batched: bool = False
+    batched: tuple[int, ...] = ()
+    """The axes of the enclosing loops whose trips run at once, with a last one for the threads."""
 
 
 def compile_kernel(run: Run, kernel: Kernel, keeps_order: bool) -> Step:
@@ -136,8 +137,14 @@ class _Compiler:
         target, schedule = stmt.target, context.schedule
         locate = elements.locator(target, [self._function(index) for index in target.args])
         if stmt in context.accumulations and (found := accumulation(stmt)):
-            operator, other = found[0], self._function(found[1])
-            return lambda lanes: elements.accumulate(lanes, *locate(lanes), operator, other(lanes))
+            # Each trip counts, even where nothing in the statement depends on it.
+            operator, other, each_trip = found[0], self._function(found[1]), np.zeros(context.batched, np.int64)
+
+            def accumulate(lanes: Threads) -> None:
+                place, offsets, mask = locate(lanes)
+                elements.accumulate(lanes, place, offsets + each_trip, mask, operator, other(lanes))
+
+            return accumulate
         value = self._function(stmt.value)
         may_race = schedule is not None and stmt in schedule.may_race and self._run.options.race_check
         # Threads in step make a uniform update once. Segments that are not in step must agree to.
@@ -178,10 +185,9 @@ class _Compiler:
         return branch
 
     def _batch(self, loop: For, batch: Batch, context: _Context) -> Step:
-        body = self.block(
-            loop.body, replace(context, accumulations=context.accumulations | batch.accumulations, batched=True)
-        )
         trips = np.arange(loop.extent.low).reshape(-1, *[1] * (batch.inner_axes + 1))
+        axes = np.broadcast_shapes(context.batched, trips.shape)
+        body = self.block(loop.body, _Context(None, context.accumulations | batch.accumulations, axes))
 
         def run(lanes: Threads) -> Waits:
             lanes.values[loop.var] = trips
@@ -192,12 +198,7 @@ class _Compiler:
     def _loop(self, loop: For | Loop, number: int, context: _Context) -> Step:
         body = self.block(loop.body, context)
         var, extent = (loop.var, self._function(loop.extent)) if isinstance(loop, For) else (None, None)
-        # A loop that waits in other ways makes progress that its variables need not show.
-        polls = (
-            isinstance(loop, Loop)
-            and not context.schedule
-            and not contains(loop.body, Barrier, MbarrierWait, GridBarrier)
-        )
+        polls = isinstance(loop, Loop) and not context.schedule
 
         def run(lanes: Threads) -> Iterator[Wait]:
             entry, at, outer_continued = lanes.mask, lanes.at, lanes.continued
@@ -264,6 +265,8 @@ class _Poll:
 
     def __init__(self, lanes: Threads, loop: Stmt) -> None:
         self._lanes, self._before = lanes, None
+        # A loop that waits in other ways makes progress that its variables need not show.
+        self._only_polls = not contains((loop,), Barrier, MbarrierWait, GridBarrier)
         self._variables = [root for root in effects(loop).writes if root.scope is Scope.LOCAL]
 
     def _state(self) -> Any:
@@ -277,7 +280,7 @@ class _Poll:
             self._before = self._state()
         elif trip % _TRIPS_BETWEEN_POLLS == _TRIPS_BETWEEN_POLLS - 1:
             seen, sweeps = run.changed_at, launch.sweeps
-            if self._state() == self._before:
+            if self._only_polls and self._state() == self._before:
                 yield Wait(lambda: run.changed_at > seen, lambda: "in a loop that changes nothing", True)
             elif (trip + 1) % _TRIPS_BETWEEN_PAUSES == 0:
                 yield Wait(lambda: launch.sweeps > sweeps, _TURN.reason, True)
