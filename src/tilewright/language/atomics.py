@@ -35,13 +35,14 @@ def _emit(builder: Builder, operator: Any, target: Load, value: Expr, order: str
         raise error(f"there are no atomics on {target.dtype}")
     if target.dtype.is_float and operator in ("and", "or", "xor"):
         raise error(f"an atomic `{operator}` needs integers, not {target.dtype}")
+    operator = operator if target.dtype.is_float else operator.removesuffix("_nan")
     result = Var(builder.take_name("previous"), target.dtype) if returns else None
     builder.emit(Atomic(result, operator, target, cast(value, target.dtype), _ORDERS[order], at=builder.at))
     return result and Scalar(result)
 
 
 def _update(operator: str, dst: Any, value: Any, order: str | None, returns: bool) -> Any:
-    what = f"T.atomic_{operator}"
+    what = f"T.atomic_{operator.removesuffix('_nan')}"
     builder = current(what)
     if not isinstance(dst, Tile) and not isinstance(value, Tile):
         target = place_of(dst, f"the destination of {what}")
@@ -74,14 +75,26 @@ def atomic_add(
     return _update("add", dst, value, memory_order, return_prev)
 
 
-def atomic_max(dst: Tile | Element, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
-    """As `atomic_add`, keeping the larger."""
-    return _update("max", dst, value, memory_order, return_prev)
+def atomic_max(
+    dst: Tile | Element,
+    value: Any,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    nan_propagate: bool = False,
+) -> Any:
+    """As `atomic_add`, keeping the larger. A NaN loses, or with `nan_propagate` wins."""
+    return _update("max" + "_nan" * nan_propagate, dst, value, memory_order, return_prev)
 
 
-def atomic_min(dst: Tile | Element, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
-    """As `atomic_add`, keeping the smaller."""
-    return _update("min", dst, value, memory_order, return_prev)
+def atomic_min(
+    dst: Tile | Element,
+    value: Any,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    nan_propagate: bool = False,
+) -> Any:
+    """As `atomic_add`, keeping the smaller. A NaN loses, or with `nan_propagate` wins."""
+    return _update("min" + "_nan" * nan_propagate, dst, value, memory_order, return_prev)
 
 
 def atomic_mul(dst: Tile | Element, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:

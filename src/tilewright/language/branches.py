@@ -115,7 +115,9 @@ def short_circuit(is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
     """`left and right()`, or `left or right()`."""
     if not is_run_time(left):
         return right() if bool(left) == is_and else left
-    builder, condition = current(), to_condition(left)
+    if (builder := active()) is None:
+        return (And if is_and else Or)(left, right())
+    condition = to_condition(left)
     at = builder.at
     rest, before = _side(builder, lambda: Scalar(to_condition(right())))
     if not before:

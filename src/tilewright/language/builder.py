@@ -40,6 +40,7 @@ class OpenBlock:
         self.loop: OpenBlock | None = self if kind in ("loop", "parallel") else parent and parent.loop
         self.in_parallel: bool = kind == "parallel" or bool(parent and parent.in_parallel)
         self.in_branch: bool = kind == "branch" or bool(parent and parent.in_branch)
+        """Whether its statements may never run."""
         self.statements: list[Stmt] = []
         self.snapshots: dict[int, list[Stmt]] = {}
         """What goes before the statement at each position."""

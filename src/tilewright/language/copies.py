@@ -17,6 +17,7 @@ from tilewright.language.builder import Builder, collective, current, error
 from tilewright.language.loops import per_thread, shared_out
 from tilewright.language.scalars import Integer, Operand, convert, is_scalar, show, to_index, to_int
 from tilewright.language.tensors import Array, Element, Slice, Tile, describe, region_of
+from tilewright.language.vectors import Vector, store_lanes
 
 _PRIVACY = {Scope.GLOBAL: 0, Scope.SHARED: 1, Scope.FRAGMENT: 2, Scope.LOCAL: 2}
 
@@ -169,6 +170,9 @@ def assign_slice(dst: Slice, value: Any) -> None:
     builder = current()
     if is_scalar(value):
         _fill(builder, dst._region(), value, alone=True)
+        return
+    if isinstance(value, Vector):
+        store_lanes(dst, value)
         return
     source, target = region_of(value, "the value assigned to a slice"), dst._region()
     if source.shape != target.shape:

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tilewright.ir.arithmetic import cast
+from tilewright.ir.arithmetic import ZERO, cast, product
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import INDEX, INT32, INT64, POINTER, DType
-from tilewright.ir.expr import Const, Expr, Var
+from tilewright.ir.expr import Address, Const, Expr, Var
 from tilewright.ir.program import LARGEST_SIZE
 from tilewright.language import dtypes
 from tilewright.language.builder import current, dynamic_sizes, error
+from tilewright.language.external import Reference, address
 from tilewright.language.scalars import Integer, Scalar, from_extent, is_scalar, to_index
-from tilewright.language.tensors import Array
+from tilewright.language.tensors import Array, describe
 
 Shape = Sequence[Integer] | Scalar | int
 
@@ -55,6 +56,9 @@ class Annotation:
     def __getitem__(self, key: Any) -> Any:
         return self(*key) if isinstance(key, tuple) and not all(map(is_scalar, key)) else self(key)
 
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, Array)
+
     def __or__(self, other: Any) -> Annotation:
         return self
 
@@ -66,8 +70,15 @@ def _element(dtype: Any) -> DType:
 
 
 class _Tensor(Annotation):
-    def __call__(self, shape: Shape, dtype: Any = "float32", *, strides: Any = None, scope: Any = None) -> TensorType:
-        """A row-major tensor in global memory: `T.Tensor((m, n), "float16")` or `T.Tensor[[m, n], T.float16]`."""
+    def __call__(
+        self, shape: Shape, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: Any = None
+    ) -> Any:
+        """A row-major tensor in global memory: `T.Tensor((m, n), "float16")` or `T.Tensor[[m, n], T.float16]`.
+
+        With `data=buffer.data`, it is a view of that buffer.
+        """
+        if data is not None:
+            return make_tensor(data, shape, dtype, strides)
         if strides:
             return StridedTensor(shape, strides, dtype)
         return TensorType(to_shape(shape), _element(dtype))
@@ -135,7 +146,9 @@ def tensor_of(name: str, kind: TensorType) -> Buffer:
 
 
 def make_tensor(ptr: Any, shape: Shape, dtype: Any = "float32", strides: Any = None) -> Array:
-    """The tensor that a `T.ptr` parameter points to."""
+    """The tensor that a `T.ptr` parameter points to, or a view of the buffer whose `.data` is `ptr`."""
+    if isinstance(ptr, Reference):
+        return _overlay(address(ptr), Tensor(shape, dtype, strides=strides))
     if not isinstance(ptr, Pointer):
         raise error(
             "T.make_tensor needs a T.ptr parameter: tensors at addresses computed at run time are not supported",
@@ -145,6 +158,16 @@ def make_tensor(ptr: Any, shape: Shape, dtype: Any = "float32", strides: Any = N
         raise error(f"`{ptr.name}` has been made into a tensor already", "use T.view on that tensor")
     ptr.buffer = tensor_of(ptr.name, Tensor(shape, dtype, strides=strides))
     return Array(ptr.buffer)
+
+
+def _overlay(start: Address, kind: TensorType) -> Array:
+    buffer = start.buffer
+    if any(index is not ZERO for index in start.args) or buffer.declared_strides or kind.declared_strides:
+        raise error("a tensor over another's data must start at its first element, and neither may have strides")
+    surplus = product(kind.extents) * kind.element.bits - product(buffer.shape) * buffer.dtype.bits
+    if surplus.low > 0:
+        raise error(f"this tensor is larger than {describe(buffer.whole)}, whose data it shares")
+    return Array(buffer.view(current().take_name(f"{buffer.name}_view"), kind.extents, kind.element))
 
 
 def _each_name(names: str, make: Any) -> Any:

@@ -10,7 +10,7 @@ from tilewright.ir import dtypes as ir
 from tilewright.language.builder import error
 
 if TYPE_CHECKING:
-    from tilewright.language.scalars import Operand, Scalar
+    from tilewright.language.scalars import Operand
 
 
 class dtype(str):
@@ -20,22 +20,31 @@ class dtype(str):
     """
 
     _ir: ir.DType
+    lanes: builtins.int = 1
+    """Above 1 for a vector, such as "bfloat16x2"."""
 
     def __new__(cls, value: Any) -> dtype:
         if isinstance(value, dtype):
             return value
         name = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
-        if (known := _BY_NAME.get(name)) is None:
+        element, _, lanes = name.rpartition("x")
+        if name not in _BY_NAME and element in ir.DTYPES and lanes in ("2", "4", "8", "16", "32"):
+            _define(ir.DTYPES[element], name=name).lanes = builtins.int(lanes)
+        if (known := _BY_NAME.get(name)) is None or known._ir is ir.INDEX:
             raise error(f"{value!r} is not a supported dtype", suggest(name, _BY_NAME))
         return known
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype, (str(self),)
 
-    def __call__(self, value: Operand) -> Scalar:
-        from tilewright.language.scalars import convert, wrap
+    def __call__(self, value: Any, *more_lanes: Operand) -> Any:
+        from tilewright.language import scalars, vectors  # they need this module
 
-        return wrap(convert(value, self._ir))
+        if self.lanes > 1 or vectors.is_vector(value):
+            return vectors.converted(self, (value, *more_lanes))
+        if more_lanes:
+            raise error(f"T.{self} converts one value")
+        return scalars.wrap(scalars.convert(value, self._ir))
 
     @property
     def bits(self) -> builtins.int:
@@ -66,7 +75,9 @@ def _define(held: ir.DType, *aliases: str, name: str = "") -> dtype:
 
 
 def to_ir(value: Any) -> ir.DType:
-    return dtype(value)._ir
+    if (found := dtype(value)).lanes > 1:
+        raise error(f"the vector dtype {found} cannot be used here", f"use {found._ir}, and a last extent of lanes")
+    return found._ir
 
 
 def from_ir(held: ir.DType) -> dtype:
@@ -94,3 +105,4 @@ float32 = float = _define(ir.FLOAT32, "float")
 tfloat32 = _define(ir.FLOAT32, name="tfloat32")
 float64 = double = _define(ir.FLOAT64, "double")
 handle = ptr = _define(ir.POINTER, "ptr")
+float16x2, bfloat16x2, float32x2 = dtype("float16x2"), dtype("bfloat16x2"), dtype("float32x2")

@@ -33,7 +33,7 @@ from tilewright.language import dtypes
 from tilewright.language.builder import Builder, error
 from tilewright.language.declarations import Pointer, declare, declares_parameter
 from tilewright.language.dependencies import Dependencies, recording
-from tilewright.language.programs import annotation_of, finish, plain_function, tracing
+from tilewright.language.programs import annotation_of, finish, plain_function, plainly_reported, tracing
 from tilewright.language.tensors import Array
 from tilewright.language.tracing.names import Undeclared
 from tilewright.language.tracing.source import definition, surroundings
@@ -146,9 +146,10 @@ class EagerFunction:
     def _may_declare(self, annotation: ast.expr) -> bool:
         with suppress(ProgramError), tracing(self._function, self._around) as tracer:
             head = tracer.visit(_head(annotation))
-            return declares_parameter(head) or head is dtypes.dtype or isinstance(head, str)
+            return declares_parameter(head) or (head is dtypes.dtype and isinstance(annotation, ast.Call))
         return True  # it depends on the function's own variables, as in `x: dtype`
 
+    @plainly_reported
     def outline(self, static: Mapping[str, Any]) -> Outline:
         """Runs the body with symbols for its constants, just far enough to see every annotation."""
         declared: dict[str, Any] = {}
@@ -167,6 +168,7 @@ class EagerFunction:
                     found.setdefault(constant, []).append(source)
         return Outline({name: tuple(sources) for name, sources in found.items()})
 
+    @plainly_reported
     def trace(self, static: Mapping[str, Any], constants: Mapping[str, int]) -> Traced:
         declared: dict[str, Any] = {}
         with tracing(self._function, self._around) as tracer:

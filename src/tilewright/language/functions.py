@@ -25,6 +25,7 @@ from tilewright.language.scalars import (
     unwrap,
     wrap,
 )
+from tilewright.language.vectors import is_vector, reinterpreted
 
 
 def _are_ints(*values: Any) -> bool:
@@ -145,8 +146,10 @@ def Cast(dtype: Any, value: Operand) -> Scalar:
 
 def reinterpret(value: Any, dtype: Any) -> Scalar:
     """The same bits as another dtype of the same width. The arguments may come in either order."""
-    if not is_scalar(value):
+    if not (is_scalar(value) or is_vector(value)):
         value, dtype = dtype, value
+    if is_vector(value) or dtypes.dtype(dtype).lanes > 1:
+        return reinterpreted(Scalar(unwrap(value)) if is_scalar(value) else value, dtypes.dtype(dtype), reinterpret)
     bits, target = unwrap(value), dtypes.to_ir(dtype)
     if bits.dtype.bits != target.bits:
         widths = f"{bits.dtype} has {bits.dtype.bits} bits and {target} has {target.bits}"

@@ -50,6 +50,7 @@ def _default_names(count: int) -> list[str]:
 def counted(builder: Builder, name: str, extent: Expr, kind: Kind = "serial", stages: int = 0) -> Iterator[Var]:
     at, extent = builder.at, builder.settle(extent, "trips")
     with builder.nested("loop", var := Var.below(name, extent)) as block:
+        block.in_branch |= extent.high <= 0
         yield var
     if block.body and extent.high > 0:
         builder.emit(For(var, extent, block.body, kind, stages, at=at))
@@ -75,6 +76,7 @@ def shared_out(
     extents = tuple(builder.settle(extent, "extent") for extent in extents)
     indices = tuple(map(Var.below, names or _default_names(len(extents)), extents))
     with builder.nested("parallel", *indices) as block:
+        block.in_branch |= any(extent.high <= 0 for extent in extents)
         yield indices
     if block.body and all(extent.high > 0 for extent in extents):
         loop = _fused(tiles.Parallel(indices, extents, block.body, layout, at=at))

@@ -15,6 +15,7 @@ from tilewright.language.builder import current, error, inside_kernel
 from tilewright.language.declarations import Shape, Tensor, tensor_of, to_shape
 from tilewright.language.scalars import Integer, Operand, from_extent, is_scalar, show, to_index, to_int
 from tilewright.language.tensors import Array, Variable, describe, store
+from tilewright.language.vectors import VectorVariable, array_of, lane_extent, store_lanes
 
 _SCOPES = {
     "global": Scope.GLOBAL,
@@ -26,7 +27,7 @@ _SCOPES = {
 }
 
 
-def _allocate(shape: Shape, dtype: Any, scope: str) -> Buffer:
+def _allocate(shape: Shape, dtype: Any, scope: str, reduction: str | None = None) -> Array:
     if scope not in _SCOPES or _SCOPES[scope] is Scope.GLOBAL:
         raise error(f"the scope must be one of {', '.join(list(_SCOPES)[1:])}, not {scope!r}")
     builder, kind = current("an allocation"), _SCOPES[scope]
@@ -38,22 +39,24 @@ def _allocate(shape: Shape, dtype: Any, scope: str) -> Buffer:
             f"the shape of `{name}` must be known at compile time, but it is ({', '.join(map(show, extents))})",
             "use a tile of fixed size, and loop over the run-time size",
         )
-    return Buffer(name, extents, dtypes.to_ir(dtype), kind, at=builder.at)
+    element = dtypes.dtype(dtype)
+    buffer = Buffer(name, extents + lane_extent(element), element._ir, kind, reduction=reduction, at=builder.at)
+    return array_of(buffer, element)
 
 
 def alloc_shared(shape: Shape, dtype: Any, scope: str = "shared.dyn") -> Array:
     """A tile in the block's shared memory. Its contents start undefined."""
-    return Array(_allocate(shape, dtype, scope))
+    return _allocate(shape, dtype, scope)
 
 
 def alloc_fragment(shape: Shape, dtype: Any, scope: str = "local.fragment") -> Array:
     """A tile whose elements are spread over the registers of the block's threads. Its contents start undefined."""
-    return Array(_allocate(shape, dtype, scope))
+    return _allocate(shape, dtype, scope)
 
 
 def alloc_local(shape: Shape, dtype: Any, scope: str = "local") -> Array:
     """An array of which each thread has its own. Its contents start undefined."""
-    return Array(_allocate(shape, dtype, scope))
+    return _allocate(shape, dtype, scope)
 
 
 def alloc_var(dtype: Any, *args: Any, init: Operand | None = None, scope: str = "local.var") -> Any:
@@ -65,7 +68,13 @@ def alloc_var(dtype: Any, *args: Any, init: Operand | None = None, scope: str = 
     given = [arg for arg in (*args, init) if arg is not None and not isinstance(arg, str)]
     if len(given) > 1:
         raise error("T.alloc_var takes one initial value")
-    place = builder.variable(builder.take_name("variable"), dtypes.to_ir(dtype))
+    name, element = builder.take_name("variable"), dtypes.dtype(dtype)
+    if element.lanes > 1:
+        vector = VectorVariable([builder.variable(f"{name}_{lane}", element._ir) for lane in range(element.lanes)])
+        if given:
+            store_lanes(vector, given[0])
+        return vector
+    place = builder.variable(name, element._ir)
     if given:
         store(place, given[0])
     return Variable(place)
@@ -82,7 +91,7 @@ def alloc_global(shape: Shape, dtype: Any, scope: str = "global") -> Array:
 
 def alloc_buffer(shape: Shape, dtype: Any = "float32", scope: str = "global") -> Array:
     """An allocation in the named scope: "global", "shared", "local.fragment" or "local"."""
-    return alloc_global(shape, dtype) if scope == "global" else Array(_allocate(shape, dtype, scope))
+    return alloc_global(shape, dtype) if scope == "global" else _allocate(shape, dtype, scope)
 
 
 def alloc_reducer(shape: Shape, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:
@@ -90,7 +99,7 @@ def alloc_reducer(shape: Shape, dtype: Any, op: str = "sum", replication: str | 
     operators = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
     if op not in operators:
         raise error(f"op must be one of {', '.join(operators)}, not {op!r}")
-    return Array(replace(_allocate(shape, dtype, "local.fragment"), reduction=operators[op]))
+    return _allocate(shape, dtype, "local.fragment", operators[op])
 
 
 def alloc_barrier(arrive_count: int | Sequence[int]) -> Array:
@@ -109,15 +118,18 @@ def view(src: Array, shape: Shape | None = None, dtype: Any = None) -> Array:
     if not isinstance(src, Array):
         raise error(f"only a whole buffer can be viewed, not `{src}`")
     buffer, builder = src._buffer, current("T.view")
-    element = buffer.dtype if dtype is None else dtypes.to_ir(dtype)
+    kind = dtypes.dtype(src.dtype if dtype is None else dtype)
+    element, lanes = kind._ir, lane_extent(kind)
     if buffer.strides != replace(buffer, declared_strides=None).strides:
         raise error(f"`{buffer.name}` has strides of its own, so it has no row-major view")
     bits = product(buffer.shape) * buffer.dtype.bits
     if shape is None:
-        extents = [*buffer.shape[:-1], product(buffer.shape[-1:]) * buffer.dtype.bits // element.bits]
+        last = max(len(src.shape) - 1, 0)
+        row_bits = product(buffer.shape[last:]) * buffer.dtype.bits
+        extents = [*buffer.shape[:last], row_bits // (element.bits * kind.lanes), *lanes]
     else:
         given: Any = [shape] if is_scalar(shape) else shape
-        extents = [to_index(extent, "an extent") for extent in given]
+        extents = [*(to_index(extent, "an extent") for extent in given), *lanes]
     if extents.count(free := Const(-1)) == 1:
         extents[extents.index(free)] = bits // (product(extents) * -element.bits)
     surplus = product(extents) * element.bits - bits
@@ -126,7 +138,7 @@ def view(src: Array, shape: Shape | None = None, dtype: Any = None) -> Array:
         raise error(f"{describe(buffer.whole)} cannot be viewed as {wanted}: the number of bits differs")
     if any(extent.high < 0 or extent.buffers for extent in extents):
         raise error("a view's extents cannot be negative, or read from a tensor")
-    return Array(buffer.view(builder.take_name(f"{buffer.name}_view"), extents, element))
+    return array_of(buffer.view(builder.take_name(f"{buffer.name}_view"), extents, element), kind)
 
 
 def reshape(src: Array, shape: Shape) -> Array:

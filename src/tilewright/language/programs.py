@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tilewright.diagnostics import Position, ProgramError
 from tilewright.ir.buffers import Buffer, Scope
@@ -33,11 +33,21 @@ def plain_function(function: Any, decorator: str) -> FunctionType:
 def tracing(function: FunctionType, around: Mapping[str, Any]) -> Iterator[Tracer]:
     builder = Builder(function.__name__, function.__code__.co_filename)
     builder.node = definition(function)
-    try:
-        with building(builder), blaming_user(builder):
-            yield Tracer(builder, Names(builder, function, around))
-    except ProgramError as fault:
-        raise fault.with_traceback(None) from fault.__cause__  # the message has the line; the tracer's frames are noise
+    with building(builder), blaming_user(builder):
+        yield Tracer(builder, Names(builder, function, around))
+
+
+def plainly_reported(function: Function) -> Function:
+    """Leaves the tracer's frames out of a program's errors, whose text already has the user's line."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except ProgramError as fault:
+            raise fault.with_traceback(None) from fault.__cause__
+
+    return cast(Function, call)
 
 
 def annotation_of(function: FunctionType, name: str, around: Mapping[str, Any]) -> Any:
@@ -76,6 +86,7 @@ def _pointee(pointer: Pointer) -> Buffer:
     return pointer.buffer or Buffer.of(pointer.name, (0,), dtypes.to_ir("uint8"), Scope.GLOBAL)
 
 
+@plainly_reported
 def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) -> Any:
     """Traces the function at once into a program. Each parameter is annotated as a tensor or with a dtype."""
     if func is None:

@@ -13,9 +13,10 @@ from tilewright.ir.arithmetic import negate
 from tilewright.language import branches
 from tilewright.language.builder import Builder, error
 from tilewright.language.dependencies import recorder
-from tilewright.language.scalars import Scalar, binary, to_condition, wrap
+from tilewright.language.scalars import Scalar, binary, is_scalar, to_condition, unwrap, wrap
 from tilewright.language.tensors import Tile, Variable
 from tilewright.language.tracing.names import Names
+from tilewright.language.vectors import each_lane, is_vector
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -39,6 +40,8 @@ _UNARY: dict[type, Any] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.I
 def _contains(item: Any, items: Any) -> Any:
     if isinstance(item, Scalar):
         return reduce(operator.or_, (item == candidate for candidate in items), False)
+    if isinstance(items, tuple | list) and any(map(branches.is_run_time, items)) and is_scalar(item):
+        return _contains(Scalar(unwrap(item)), items)
     return item in items
 
 
@@ -87,6 +90,14 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     **{id(kind): _converting(kind) for kind in (int, float, bool)},
 }
 """Stand-ins for the builtins that would ask a run-time value for a Python one."""
+
+
+def combined(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    if not (isinstance(left, Tile) or isinstance(right, Tile)) or isinstance(left, str):
+        return operation(left, right)
+    if not all(is_scalar(side) or is_vector(side) for side in (left, right)):
+        raise error("operators work on single elements, not on whole tiles", "use a T.Parallel loop")
+    return each_lane(operation, left, right)
 
 
 def current_value(value: Any) -> Any:
@@ -191,9 +202,7 @@ class Evaluator:
         for link in reversed(chain):
             right = self.visit(link.right)
             self.builder.node = link
-            if isinstance(value, Tile) or isinstance(right, Tile):
-                raise error("operators work on single elements, not on whole tiles", "use a T.Parallel loop")
-            value = _BINARY[type(link.op)](value, right)
+            value = combined(_BINARY[type(link.op)], value, right)
         return value
 
     def _BoolOp(self, node: ast.BoolOp) -> Any:

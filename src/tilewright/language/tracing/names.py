@@ -15,6 +15,7 @@ from tilewright.language.builder import Builder, OpenBlock, error
 from tilewright.language.dependencies import recorder
 from tilewright.language.scalars import Scalar, is_scalar, named
 from tilewright.language.tensors import Array, Tile, Variable, store
+from tilewright.language.vectors import Vector, VectorVariable, store_lanes
 
 
 @dataclass(slots=True)
@@ -112,12 +113,15 @@ class Names:
             self.outer.assign(name, value)
             return
         old = self._visible(name)
-        if isinstance(value, Variable) and not value._has_name:
+        if isinstance(value, Variable | VectorVariable) and not value._has_name:
             value._has_name = True
+        elif old and isinstance(old.value, VectorVariable) and old.block.is_open:
+            store_lanes(old.value, value)
+            return
         elif old and isinstance(old.value, Variable) and old.block.is_open and is_scalar(value):
             store(old.value._place(), value)
             return
-        elif is_scalar(value):
+        elif is_scalar(value) or isinstance(value, Vector):
             value = by_value(name, value)
             if old:
                 self._check_carried(name, old)
@@ -139,6 +143,8 @@ _BLOCK_NAMES = {"kernel": "kernel", "role": "T.ws block", "branch": "branch", "l
 
 def by_value(name: str, value: Any) -> Any:
     """A run-time scalar as it is now, under a name. Any other value is itself."""
+    if isinstance(value, Vector):
+        return Vector([Scalar(named(name, lane._read())) for lane in value._lanes])
     if not isinstance(value, Scalar) or value._expr.dtype is POINTER:
         return value
     expr = value._read()
@@ -148,7 +154,7 @@ def by_value(name: str, value: Any) -> Any:
 
 
 def _is_run_time(value: Any) -> bool:
-    return isinstance(value, Tile) or (isinstance(value, Scalar) and not isinstance(value._expr, Const))
+    return isinstance(value, Tile | Vector) or (isinstance(value, Scalar) and not isinstance(value._expr, Const))
 
 
 def _in_other_side(block: OpenBlock | None) -> bool:

@@ -21,7 +21,7 @@ from tilewright.language.builder import Builder, OpenBlock, current, error
 from tilewright.language.debugging import device_assert
 from tilewright.language.scalars import Scalar, to_condition
 from tilewright.language.tensors import Element, Tile, Variable, store
-from tilewright.language.tracing.expressions import OPERATORS, Evaluator, current_value, names_in
+from tilewright.language.tracing.expressions import OPERATORS, Evaluator, combined, current_value, names_in
 from tilewright.language.tracing.names import Names, by_value
 
 DEEPEST_CALLS = 60
@@ -106,7 +106,7 @@ class Tracer(Evaluator):
         def updated(old: Any) -> Any:
             old, change = current_value(old), self.visit(node.value)
             self.builder.node = node
-            return combine(old, change)
+            return combined(combine, old, change)
 
         owner: Any = None
         if isinstance(target, ast.Subscript):
