@@ -16,6 +16,8 @@ from tilewright.ir.dtypes import FLOAT32, INT32, DType
 from tilewright.ir.tiles import Copy, Gemm, Reduce, Scan, identity
 from tilewright.isa import meaning
 
+_SINGLE_THREADED_PRODUCT = 1 << 18
+
 
 class Tile:
     """A region whose origin and extents are known."""
@@ -116,7 +118,7 @@ def gemm(lanes: Threads, stmt: Gemm) -> None:
         return matrix.T if transposed else matrix
 
     def multiply() -> None:
-        product = operand(a, stmt.transpose_a) @ operand(b, stmt.transpose_b)
+        product = _matrix_product(operand(a, stmt.transpose_a), operand(b, stmt.transpose_b))
         c.write(meaning.add_product(None if clear else c.read().reshape(product.shape), product, c.dtype))
 
     if stmt.asynchronous:
@@ -126,6 +128,13 @@ def gemm(lanes: Threads, stmt: Gemm) -> None:
         # Tensor cores work in order, so a product that is awaited ends those before it.
         lanes.wait_for_groups("products", 0)
         multiply()
+
+
+def _matrix_product(a: Any, b: Any) -> Any:
+    """In strips too small for BLAS to share among threads, which on a busy machine takes many times longer."""
+    (m, k), n = a.shape, b.shape[1]
+    rows = math.gcd(m, 1 << max(_SINGLE_THREADED_PRODUCT // max(n * k, 1), 8).bit_length() - 1)
+    return (a.reshape(m // rows, rows, k) @ np.ascontiguousarray(b)).reshape(m, n)
 
 
 def _operands(source: Tile, dtype: DType, operator: str, magnitudes: bool = False) -> tuple[Any, DType, np.ufunc]:

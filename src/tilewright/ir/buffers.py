@@ -41,6 +41,10 @@ class Buffer:
     """For an array of mbarriers: each one's count. They are ready at kernel entry."""
     reduction: str | None = None
     """For a reducer: the operator by which `Combine` merges its holders' partial results."""
+    stacked: bool = False
+    """Whether its first dimension counts a ring's slots."""
+    transient: bool = False
+    """For a local array: nothing is kept in it between runs of the innermost block that holds all its uses."""
     at: Position | None = None
     serial: int = field(default_factory=lambda: next(serial_numbers), init=False)
 

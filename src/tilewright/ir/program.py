@@ -78,8 +78,8 @@ class Kernel(Stmt):
     entry_registers: int = 0
     """If not 0, the registers each thread must start with, because the roles then trade them."""
     cooperative: bool = False
-    offsets: Mapping[Buffer, int] = field(default_factory=dict)
-    """The byte at which each shared buffer starts, from when they are packed until they become views."""
+    placement: Mapping[Buffer, range] = field(default_factory=dict)
+    """The bytes that each shared buffer takes, from when they are packed until they become views."""
     lowered: bool = False
     """Whether it went through every pass, so that nothing about it is implicit any more."""
 

@@ -16,6 +16,8 @@ from tilewright.ir.statements import Block, Stmt
 class Ring:
     buffers: tuple[Buffer, ...]
     depth: int
+    across_roles: bool = False
+    """Whether a producer role will fill it, and not the consumers themselves some trips early."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +33,7 @@ class Produce(Stmt):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Await(Stmt):
-    """Waits until the ring's oldest slot is full."""
+    """Waits until the ring's next slot is full. The ring's buffers then mean that slot."""
 
     ring: Ring
 
@@ -40,8 +42,9 @@ class Await(Stmt):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Release(Stmt):
-    """Gives the ring's oldest slot back."""
+    """Gives back the slot that was last awaited, or the one before that if `lagging`."""
 
     ring: Ring
+    lagging: bool = False
 
     collective = True

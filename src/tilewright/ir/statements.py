@@ -61,6 +61,8 @@ class Store(Stmt):
 
     target: Load
     value: Expr
+    may_lag: bool = False
+    """Whether it may complete as late as this thread's open `cp.async` group."""
 
     writes = ("target",)
 
@@ -79,14 +81,17 @@ class For(Stmt):
     """Runs `body` for `var` from 0 up to `extent`, in order. `extent` loads nothing, and may be zero or negative.
 
     `kind` and `stages` change no result: "vectorized" promises independent iterations, "rolled" forbids unrolling, and
-    `stages` is how many versions of the tiles that the body loads may be kept.
+    `stages` is how many versions of the tiles that the body loads may be kept. Each trip of a "tiles" loop does the
+    work of one block of the original grid, whose number its first statement names.
     """
 
     var: Var
     extent: Expr
     body: Block
-    kind: Literal["serial", "unrolled", "vectorized", "rolled"] = "serial"
+    kind: Literal["serial", "unrolled", "vectorized", "rolled", "tiles"] = "serial"
     stages: int = 0
+    tickets: Expr | None = None
+    """For a "tiles" loop whose tiles are better drawn from a counter than dealt out: how many there are in all."""
 
     blocks = ("body",)
     binds = ("var",)
@@ -117,5 +122,7 @@ class Role(Stmt):
 
     threads: range
     body: Block
+    test: Expr | None = None
+    """Once lowered, the condition by which a thread finds that it is one of them."""
 
     blocks = ("body",)

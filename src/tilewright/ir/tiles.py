@@ -48,9 +48,11 @@ class Copy(Stmt):
     mode: Literal["sync", "async", "tma"] = "sync"
     barrier: Address | None = None
     allow_tma: bool = True
+    scratch: Buffer | None = None
+    """Shared panels through which each warp hands its part of a fragment to TMA."""
 
     reads = ("source",)
-    writes = ("target",)
+    writes = ("target", "scratch")
     collective = True
 
 

@@ -92,7 +92,8 @@ class Specialisation:
                 f"    dispatcher = known[({''.join(f'{read}, ' for read in reads)})]",
                 "except Exception:",
                 "    return MISS",
-                f"return dispatcher.entry(({''.join(f'{names[name]}, ' for name in parameters)})) if unchanged else MISS",
+                "if not unchanged: return MISS",
+                f"return dispatcher.entry(({''.join(f'{names[name]}, ' for name in parameters)}))",
             ]
             self.run = define("run", ", ".join(names.values()), lines, namespace | {"known": known, "MISS": MISS})
             self._generated_for = (sources, parameters)

@@ -256,7 +256,7 @@ def collective(what: str) -> Builder:
     return builder
 
 
-_OWN_FILES = (os.path.dirname(__file__) + os.sep, contextmanager.__code__.co_filename)
+OWN_FILES = (os.path.dirname(__file__) + os.sep, contextmanager.__code__.co_filename)
 
 
 def here() -> Position | None:
@@ -264,7 +264,7 @@ def here() -> Position | None:
     if (builder := active()) and builder.node:
         return builder.at
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_OWN_FILES):
+    while frame and frame.f_code.co_filename.startswith(OWN_FILES):
         frame = frame.f_back
     return frame and Position(frame.f_code.co_filename, frame.f_lineno)
 

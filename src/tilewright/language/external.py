@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from tilewright.ir.arithmetic import ZERO
@@ -27,6 +28,16 @@ class Reference(Scalar):
     def _read(self) -> Expr:
         place = self._element._place()
         return Address(place.buffer, place.args)
+
+
+class Returned(Scalar):
+    """What an external function returned."""
+
+    _is_used = False
+
+    def _read(self) -> Expr:
+        self._is_used = True
+        return super()._read()
 
 
 def address(operand: Any) -> Address:
@@ -66,12 +77,16 @@ def tvm_access_ptr(ptype: Any, data: Scalar, offset: Integer, extent: Any, rw_ma
     return access_ptr(data, rw_mask, offset=offset)  # type: ignore[arg-type]
 
 
-def call_extern(dtype: Any, func_name: str, *args: Any) -> Any:
-    """Calls a CUDA function that returns `dtype`, or nothing for "handle". The interpreter cannot run it.
+def call_extern(*call: Any, dtype: Any = None) -> Any:
+    """`call_extern(dtype, name, *args)` calls a CUDA function that returns `dtype`, or nothing for "handle".
 
     Arguments are scalars, strings and addresses. Supply the function with `T.import_source` or a kernel's `prelude`.
+    The dtype may be a keyword instead. The interpreter cannot run the call.
     """
     builder = current("T.call_extern")
+    if len(call := call if dtype is None else (dtype, *call)) < 2:
+        raise error("T.call_extern needs the dtype of the result, then the function's name")
+    dtype, func_name, *args = call
     if not isinstance(func_name, str) or not re.fullmatch(r"[A-Za-z_:][\w:]*(<[\w\s:,<>*&+-]*>)?", func_name):
         raise error(f"{func_name!r} is not the name of a CUDA function")
     name = builder.take_name("returned")
@@ -79,10 +94,10 @@ def call_extern(dtype: Any, func_name: str, *args: Any) -> Any:
     operands = tuple(str(value) if isinstance(value, str) else unwrap(value) for value in values)
     pointed = [(address(value).buffer, value._writable) for value in values if isinstance(value, Reference)]
     written = tuple(dict.fromkeys(buffer for buffer, writable in pointed if writable))
-    returns = POINTER if dtype in ("void", "", None) else dtypes.to_ir(dtype)
+    returns = POINTER if dtype in ("void", "") else dtypes.to_ir(dtype)
     result = None if returns is POINTER else Var(name, returns)
     builder.emit(Extern(result, func_name, operands, written, at=builder.at))
-    return result and Scalar(result)
+    return result and Returned(result)
 
 
 def import_source(source: str | None = None) -> None:
@@ -95,4 +110,8 @@ def import_source(source: str | None = None) -> None:
 
 
 def evaluate(value: Any) -> None:
-    """Does nothing more: an operation takes effect where it is called."""
+    """Discards a value. The operation that gave it took effect where it was called."""
+    statements = current("T.evaluate").block.statements
+    last = statements[-1] if statements else None
+    if isinstance(value, Returned) and isinstance(last, Extern) and last.result is value._expr and not value._is_used:
+        statements[-1] = replace(last, result=None)  # programs give a dtype even to functions that return nothing

@@ -48,3 +48,21 @@ def _digits(steps: Table) -> tuple[Digit, ...] | None:
         digits.append(Digit(extent, axis, int(step[axis])))
         steps = steps[::extent]
     return tuple(digits)
+
+
+def guess(shape: Sequence[int], table: Sequence[Table], first_thread: int = 0) -> Layout | None:
+    """A layout that follows the table's first row and column, with registers added for what the table leaves out."""
+    stacked = np.stack(np.broadcast_arrays(*table), axis=-1)
+    threads, registers = _digits(stacked[:, 0] - stacked[0, 0]), _digits(stacked[0, :] - stacked[0, 0])
+    if threads is None or registers is None:
+        return None
+    within, beyond = [], []
+    for axis, size in enumerate(shape):
+        covered = 1
+        for digit in sorted((d for d in threads + registers if d.stride and d.axis == axis), key=lambda d: d.stride):
+            within.append(Digit(max(digit.stride // covered, 1), axis, covered))
+            covered = max(digit.stride * digit.extent, 1)
+        beyond.append(Digit(-(-size // covered), axis, covered))
+    moving = (digit for digit in registers if digit.stride)
+    layout = Layout(tuple(shape), threads, (*reversed(within), *moving, *reversed(beyond)), first_thread)
+    return layout if layout.is_valid else None

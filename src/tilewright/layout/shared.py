@@ -35,13 +35,12 @@ class SharedLayout:
     def alignment_bytes(self) -> int:
         return 8 * self.swizzle_bytes
 
-    def offset(self, row_major: Any, unit_bytes: int, swizzled: bool = True) -> Any:
-        """Where an offset lands, both counted in units of at most a chunk. The hardware takes addresses unswizzled."""
+    def offset(self, row_major: Any, unit_bytes: int) -> Any:
+        """Where an offset lands, both counted in units of at most a chunk. Every eighth row is not swizzled."""
         per_row, per_panel_row = self.row_bytes // unit_bytes, self.swizzle_bytes // unit_bytes
         per_chunk = CHUNK_BYTES // unit_bytes
         line, column = row_major // per_row, row_major % per_row
         tile, row, within = line // self.rows, line % self.rows, column % per_panel_row
-        if swizzled:
-            key = line // (128 // self.swizzle_bytes) % (self.swizzle_bytes // CHUNK_BYTES)
-            within = ((within // per_chunk) ^ key) * per_chunk + within % per_chunk
+        key = line // (128 // self.swizzle_bytes) % (self.swizzle_bytes // CHUNK_BYTES)
+        within = ((within // per_chunk) ^ key) * per_chunk + within % per_chunk
         return tile * (self.rows * per_row) + (column // per_panel_row * self.rows + row) * per_panel_row + within

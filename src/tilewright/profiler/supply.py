@@ -39,6 +39,10 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
     return lambda param: make(param, supply_type, {})
 
 
+def _has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
 def _resolve(param: KernelParam, entry: Any, sizes: Mapping[str, int]) -> int:
     if not isinstance(entry, Expr):
         return int(entry)
@@ -62,7 +66,7 @@ def make(param: KernelParam, kind: TensorSupplyType, sizes: Mapping[str, int]) -
     if not is_float and kind not in (TensorSupplyType.Zero, TensorSupplyType.One):
         kind = TensorSupplyType.Integer
     count, bounds = span(shape, strides), (0, 2) if dtype == "bool" else (0 if dtype.startswith("u") else -2, 3)
-    if importlib.util.find_spec("torch") is None:
+    if not _has_torch():
         import numpy as np
 
         from tilewright.runtime.host import numpy_dtype

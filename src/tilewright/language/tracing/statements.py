@@ -17,8 +17,9 @@ from tilewright.ir.statements import Break, Continue, If, Loop
 from tilewright.ir.traverse import contains
 from tilewright.isa.sync import ThreadExit
 from tilewright.language import branches, loops
-from tilewright.language.builder import Builder, OpenBlock, current, error
+from tilewright.language.builder import OWN_FILES, Builder, OpenBlock, current, error
 from tilewright.language.debugging import device_assert
+from tilewright.language.external import evaluate
 from tilewright.language.scalars import Scalar, to_condition
 from tilewright.language.tensors import Element, Tile, Variable, store
 from tilewright.language.tracing.expressions import OPERATORS, Evaluator, combined, current_value, names_in
@@ -71,7 +72,7 @@ class Tracer(Evaluator):
         pass
 
     def _Expr(self, node: ast.Expr) -> None:
-        self.visit(node.value)
+        evaluate(self.visit(node.value))
 
     def assign(self, target: ast.expr, value: Any, afresh: bool = False) -> None:
         if isinstance(target, ast.Name):
@@ -382,7 +383,8 @@ def blaming_user(builder: Builder) -> Iterator[None]:
     try:
         yield
     except TilewrightError as fault:
-        fault.at = fault.at or builder.at
+        if fault.at is None or fault.at.file.startswith(OWN_FILES):
+            fault.at = builder.at
         raise
     except Exception as fault:
         if type(fault) not in _PYTHON_ERRORS:

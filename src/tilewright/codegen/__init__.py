@@ -1,0 +1,3 @@
+"""Prints a lowered program as header-free CUDA C++."""
+
+from tilewright.codegen.unit import generate as generate

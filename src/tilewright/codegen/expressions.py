@@ -1,0 +1,180 @@
+"""Prints expressions. An index is computed in 32 bits where its range allows, and otherwise in 64."""
+
+from __future__ import annotations
+
+from tilewright.codegen.names import RESERVED, identifier
+from tilewright.cuda.architecture import Architecture
+from tilewright.ir.arithmetic import fits
+from tilewright.ir.buffers import Buffer
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT32, INT64, POINTER, DType
+from tilewright.ir.expr import Address, Const, Element, Expr, Op, Sum, Var
+from tilewright.ir.operators import COMPARISONS
+from tilewright.ir.printer import Names
+from tilewright.ir.program import TensorMap
+from tilewright.ir.sums import join, linear, split
+from tilewright.isa import scalar
+from tilewright.isa.base import Writer
+
+_INTEGERS = {4: "char", 8: "char", 16: "short", 32: "int", 64: "long long"}
+_ORDERINGS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+
+
+def stored_type(expr: Expr) -> DType:
+    """The type of the C++ value."""
+    return expr.dtype if expr.dtype is not INDEX else INT32 if fits(expr, INT32) else INT64
+
+
+def bare(text: str) -> str:
+    """The text without parentheses around all of it."""
+    depth = 0
+    for position, character in enumerate(text):
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return text[1:-1] if position == len(text) - 1 and position else text
+    return text
+
+
+class Helpers:
+    """The definitions that a unit's kernels need, each once and before its first use."""
+
+    def __init__(self) -> None:
+        self.types: dict[str, str] = {}
+        self.definitions: dict[str, str] = {}
+        self._names = Names()
+
+    def function(self, name: str, definition: str) -> str:
+        unique = self._names.of(definition, name)
+        self.definitions.setdefault(unique, definition.replace("$NAME", unique))
+        return f"tw::{unique}"
+
+
+class ExpressionWriter(Writer):
+    def __init__(self, arch: Architecture, helpers: Helpers, taken: frozenset[str]) -> None:
+        self.arch, self.helpers, self._taken = arch, helpers, taken
+        self._names = Names(RESERVED)
+        self.unrolled: set[Var] = set()
+        """Indices of unrolled loops. Their terms go last, where they fold into constants beside a common rest."""
+
+    def name(self, symbol: Var | Buffer | TensorMap) -> str:
+        wanted = f"{symbol.tensor.name}_map" if isinstance(symbol, TensorMap) else symbol.name
+        return self._names.of(symbol, identifier(wanted, self._taken))
+
+    def tensor_map(self, tensor_map: TensorMap) -> str:
+        self.helpers.types["TensorMap"] = "struct alignas(64) TensorMap { unsigned long long opaque[16]; };"
+        return self.name(tensor_map)
+
+    def helper(self, name: str, definition: str) -> str:
+        return self.helpers.function(name, definition)
+
+    def type(self, dtype: DType) -> str:
+        if name := scalar.NARROW_FLOATS.get(dtype):
+            self.helpers.types[name] = f"enum class {name} : unsigned {_INTEGERS[dtype.bits]} {{}};"
+            return name
+        if dtype.is_integer:
+            sign = "unsigned " if dtype.kind == "uint" else "signed " * (dtype.bits <= 8)
+            return f"{sign}{_INTEGERS[dtype.bits]}".replace("unsigned int", "unsigned")
+        return {BOOL: "bool", FLOAT32: "float", FLOAT64: "double", POINTER: "void*"}[dtype]
+
+    def define(self, var: Var | None, value: str) -> str:
+        return f"{value};" if var is None else f"const {self.type(stored_type(var))} {self.name(var)} = {value};"
+
+    def array(self, buffer: Buffer) -> str:
+        """A view that only flattens its base goes by the base's name."""
+        root = buffer.root
+        return self.name(root if buffer.dtype is root.dtype and not buffer.offset_bytes else buffer)
+
+    def pointer(self, element: Element) -> str:
+        return f"&{self._element(element)}"
+
+    def _element(self, element: Element) -> str:
+        return self.array(element.buffer) + "".join(f"[{self.expr(index)}]" for index in element.args)
+
+    def _byte(self, element: Element) -> Expr:
+        return element.args[0] * element.buffer.dtype.bytes + element.buffer.offset_bytes
+
+    def shared_address(self, element: Element) -> str:
+        return f"shared_base + {self.expr(self._byte(element))}"
+
+    def descriptor(self, element: Element) -> str:
+        return f"descriptor_base + {self.expr(self._byte(element) // 16)}"
+
+    def expr(self, expr: Expr) -> str:
+        return bare(self.operand(expr))
+
+    def operand(self, expr: Expr) -> str:
+        if isinstance(expr, Var):
+            return self.name(expr)
+        if isinstance(expr, Const):
+            return scalar.constant(self, expr.value, stored_type(expr))
+        if isinstance(expr, Element):
+            return f"({self.pointer(expr)})" if isinstance(expr, Address) else self._element(expr)
+        if isinstance(expr, Sum):
+            return self._sum(expr)
+        assert isinstance(expr, Op)
+        if expr.name == "cast" and INDEX in (expr.dtype, expr.args[0].dtype):
+            return scalar.convert(self, self.operand(expr.args[0]), stored_type(expr.args[0]), stored_type(expr))
+        if expr.args[-1].dtype is INDEX:
+            return self._comparison(expr) if expr.name in COMPARISONS else self._index_operator(expr)
+        return scalar.operator(self, expr, [self.operand(arg) for arg in expr.args])
+
+    def _as(self, expr: Expr, dtype: DType) -> str:
+        return scalar.convert(self, self.operand(expr), stored_type(expr), dtype)
+
+    def _is_unrolled(self, atom: Expr) -> bool:
+        return atom.variables <= self.unrolled and not atom.buffers
+
+    def _sum(self, total: Sum) -> str:
+        terms = sorted(
+            zip(total.args, total.coefficients), key=lambda t: (self._is_unrolled(t[0]), t[1] < 0, -abs(t[1]))
+        )
+        text, low, high, wide = "", 0, 0, False
+        for atom, scale in (*terms, *[(Const(1), total.constant)] * bool(total.constant)):
+            ends = sorted((atom.low * scale, atom.high * scale))
+            low, high = low + ends[0], high + ends[1]
+            needs_width = max(-ends[0], ends[1], abs(scale)) > INT32.largest
+            overflows = low < INT32.smallest or high > INT32.largest
+            factor = f"{abs(scale)}{'ll' * (needs_width or (overflows and not wide))}"
+            if isinstance(atom, Const):
+                term = factor
+            elif abs(scale) == 1:
+                term = self._as(atom, INT64) if overflows and not wide else self.operand(atom)
+            else:
+                term = f"{self.operand(atom)} * {factor}"
+            wide = wide or needs_width or overflows or stored_type(atom) is INT64
+            text += f" {'-' if scale < 0 else '+'} {term}" if text else f"{'-' * (scale < 0)}{term}"
+        return f"(int)({text})" if wide and stored_type(total) is INT32 else f"({text})"
+
+    def _comparison(self, test: Op) -> str:
+        a, b = test.args
+        terms, constant = split(a - b)
+        if fixed := {atom: scale for atom, scale in terms.items() if self._is_unrolled(atom)}:
+            a = join(fixed, constant)
+            b = linear(*((atom, -scale) for atom, scale in terms.items() if atom not in fixed))
+        return f"({self.operand(a)} {_ORDERINGS[test.name]} {self.operand(b)})"
+
+    def _index_operator(self, op: Op) -> str:
+        values = op.args[-2:] if op.name == "select" else op.args
+        width = INT32 if all(fits(value, INT32) for value in (op, *values)) else INT64
+        operands = [self._as(value, width) for value in values]
+        if op.name == "select":
+            text = f"({self.operand(op.args[0])} ? {operands[0]} : {operands[1]})"
+        elif op.name in ("floordiv", "floormod"):
+            text = self._division(op, width, operands)
+        elif op.name in ("min", "max", "abs"):
+            text = f"{op.name}({', '.join(map(bare, operands))})"
+        else:
+            text = f"({operands[0]} {({'mul': '*', 'xor': '^'})[op.name]} {operands[1]})"
+        return scalar.convert(self, text, width, stored_type(op))
+
+    def _division(self, op: Op, width: DType, operands: list[str]) -> str:
+        top, by = op.args
+        if isinstance(by, Const) and by.value > 0 and by.value & (by.value - 1) == 0:
+            return (
+                f"({operands[0]} >> {by.value.bit_length() - 1})"
+                if op.name == "floordiv"
+                else f"({operands[0]} & {by.value - 1})"
+            )
+        if top.low >= 0 and by.low >= 0:  # unsigned division is the shorter
+            c_type = self.type(width)
+            return f"({c_type})((unsigned {c_type}){operands[0]} {'/' if op.name == 'floordiv' else '%'} {operands[1]})"
+        return scalar.floor_division(self, op.name, self.type(width), operands, natural=False)

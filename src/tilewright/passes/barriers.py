@@ -1,0 +1,280 @@
+"""Places the barriers that the language leaves implicit, on tile regions, and the proxy fences that go with them.
+
+Each statement is summed up by what it touches before its first barrier and after its last. A barrier goes wherever
+the two meet in conflict, also round a loop. It never goes under control that diverges within its team: a branch is
+split around it, and within a divergent loop threads are on their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from tilewright.ir.arithmetic import ZERO, all_of, index, negate
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.expr import Expr, Var
+from tilewright.ir.program import Kernel
+from tilewright.ir.rings import Produce, Release
+from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
+from tilewright.ir.tiles import Copy, Gemm, Parallel
+from tilewright.ir.traverse import branch, contains, effects, find, substitute_in, transform, walk
+from tilewright.isa.base import WARP
+from tilewright.isa.mbarrier import AsyncArrive, MbarrierArrive, MbarrierInstruction, MbarrierWait
+from tilewright.isa.moves import AsyncCopy, AsyncWait
+from tilewright.isa.sync import Barrier, BarrierArrive, GridBarrier, WarpBarrier
+from tilewright.isa.tma import ProxyFence
+from tilewright.passes.context import Context
+from tilewright.passes.footprints import Touch, conflict, touches
+from tilewright.passes.rewriting import local
+from tilewright.passes.uniformity import Uniformity
+
+Touches = dict[Touch, None]
+
+
+@dataclass(frozen=True)
+class _Summary:
+    exposed: Touches
+    """Touches that some path reaches with no barrier before them."""
+    pending: Touches
+    """Touches that some path leaves with no barrier after them."""
+    separates: bool = False
+    """Whether every path through it has a barrier."""
+
+
+_Part = tuple[Block, _Summary]
+_BARRIER = _Summary({}, {}, separates=True)
+
+
+def place_barriers(kernel: Kernel, context: Context) -> Kernel:
+    placer = _Placer(kernel, context)
+    body, _ = placer.block(kernel.body, range(kernel.threads), by_hand=False)
+    return replace(kernel, body=_with_fences(body) if "tma" in context.arch.features else body)
+
+
+class _Placer:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self._kernel, self._context, self._uniformity = kernel, context, Uniformity(kernel)
+        self._lagging = _copied_asynchronously(kernel.body)
+        # A program that does without implicit barriers cannot place those for the compiler's own buffers.
+        unwatched = frozenset() if context.options.implicit_barriers else effects(*context.program.body).buffers
+        self._watched = effects(kernel).buffers - unwatched
+
+    def _clash(self, earlier: Touches, later: Touches, across: For | None = None) -> bool:
+        return any(conflict(a, b, self._kernel, across) for b in later for a in earlier)
+
+    def _touches(self, stmt: Stmt, team: range, by_hand: bool) -> Touches:
+        return {touch: None for touch in touches(stmt, team, self._kernel, by_hand) if touch.root in self._watched}
+
+    def block(self, block: Block, team: range, by_hand: bool) -> _Part:
+        return self._sequence(list(self._parts(block, team, by_hand)), {})
+
+    def _parts(self, block: Block, team: range, by_hand: bool) -> Iterator[_Part]:
+        for is_role, run in groupby(block, lambda stmt: isinstance(stmt, Role)):
+            if is_role:
+                yield from self._roles([stmt for stmt in run if isinstance(stmt, Role)], by_hand)
+            else:
+                yield from (self._statement(stmt, team, by_hand) for stmt in run)
+
+    def _sequence(self, parts: list[_Part], carried: Touches, across: For | None = None) -> _Part:
+        """The parts in order, with barriers. `carried` are pending from an earlier trip of a loop."""
+        block: list[Stmt] = []
+        exposed: Touches = {}
+        pending: Touches = {}
+        separated = False
+        for statements, summary in parts:
+            if self._clash(pending, summary.exposed) or (
+                not separated and self._clash(carried, summary.exposed, across)
+            ):
+                block.append(Barrier(at=statements[0].at))
+                pending, separated = {}, True
+            block += statements
+            exposed |= {} if separated else summary.exposed
+            pending = summary.pending if summary.separates else pending | summary.pending
+            separated |= summary.separates
+        return tuple(block), _Summary(exposed, pending, separated)
+
+    def _roles(self, roles: list[Role], by_hand: bool) -> Iterator[_Part]:
+        """Roles that wait for each other run side by side: a barrier between them would deadlock."""
+        by_hand = by_hand or any(map(_signals, walk(roles)))
+        parts = []
+        for role in roles:
+            body, _ = self.block(role.body, role.threads, by_hand)
+            # The role's own barriers do not hold back the rest of the team.
+            everything = self._all_touches(role.body, role.threads, by_hand)
+            parts.append(((replace(role, body=body),), _Summary(everything, everything)))
+        if not by_hand:
+            yield from parts
+            return
+        everything = {touch: None for _, summary in parts for touch in summary.exposed}
+        yield tuple(block[0] for block, _ in parts), _Summary(everything, everything)
+
+    def _all_touches(self, block: Block, team: range, by_hand: bool) -> Touches:
+        found: Touches = {}
+        for stmt in block:
+            found |= {} if isinstance(stmt, Produce) else self._touches(stmt, team, by_hand)
+            for name in () if stmt.collective else stmt.blocks:
+                found |= self._all_touches(
+                    getattr(stmt, name), stmt.threads if isinstance(stmt, Role) else team, by_hand
+                )
+        return found
+
+    def _statement(self, stmt: Stmt, team: range, by_hand: bool) -> _Part:
+        if _is_barrier_for(stmt, team):
+            return (stmt,), _BARRIER
+        if isinstance(stmt, Produce):  # its ring orders it
+            return (stmt,), _Summary({}, {})
+        own = self._touches(stmt, team, by_hand)
+        if isinstance(stmt, AsyncWait):  # the copies land now, each for its own thread
+            landed = (
+                Touch(buffer, True, False, stmt, team, by_hand) for buffer in self._lagging if buffer in self._watched
+            )
+            return (stmt,), _Summary({}, dict.fromkeys(landed))
+        if isinstance(stmt, Copy | Parallel | AsyncCopy) and (targets := _awaited_by_hand(stmt)):
+            return (stmt,), _Summary(own, {touch: None for touch in own if touch.root not in targets})
+        if stmt.collective or not stmt.blocks:
+            return (stmt,), _Summary(own, own)
+        if isinstance(stmt, If):
+            return self._branch(stmt, own, team, by_hand)
+        assert isinstance(stmt, For | Loop)
+        return self._loop(stmt, team, by_hand)
+
+    def _diverges(self, stmt: Stmt) -> bool:
+        """A program that puts collective work or a barrier under a condition vouches for that condition."""
+        vouched = any(inner.collective or isinstance(inner, Barrier | GridBarrier | Role) for inner in walk((stmt,)))
+        return self._uniformity.diverges(stmt) and not vouched
+
+    def _loop(self, loop: For | Loop, team: range, by_hand: bool) -> _Part:
+        everything = self._all_touches(loop.body, team, by_hand)
+        if not everything and not contains(loop.body, AsyncWait):
+            return (loop,), _Summary({}, {})
+        if self._diverges(loop):
+            return (loop,), _Summary(everything, everything)
+        parts = list(self._parts(loop.body, team, by_hand))
+        jumps = contains(loop.body, Break, Continue)
+        body, summary = self._sequence(parts, {})
+        if not (isinstance(loop, For) and loop.extent.high <= 1):
+            carried = everything if jumps else summary.pending
+            body, summary = self._sequence(
+                parts, carried, loop if isinstance(loop, For) else For(Var("trip"), ZERO, loop.body)
+            )
+        runs = isinstance(loop, For) and loop.extent.low > 0 and not jumps
+        pending = everything | summary.pending if jumps else summary.pending
+        return (replace(loop, body=body),), _Summary(summary.exposed, pending, summary.separates and runs)
+
+    def _branch(self, stmt: If, own: Touches, team: range, by_hand: bool) -> _Part:
+        diverges = self._diverges(stmt)
+        (then, first), (otherwise, second) = (self.block(side, team, by_hand) for side in (stmt.then, stmt.otherwise))
+        inner = _Summary(
+            first.exposed | second.exposed, first.pending | second.pending, first.separates and second.separates
+        )
+        head: Block = ()
+        # Threads read the condition and then part, so none may change what it read before all have.
+        if own and self._clash(own, inner.exposed):
+            decided = Var("condition", stmt.condition.dtype)
+            head, stmt = (
+                (Let(decided, stmt.condition, at=stmt.at), Barrier(at=stmt.at)),
+                replace(stmt, condition=decided),
+            )
+        result: Block = (replace(stmt, then=then, otherwise=otherwise),)
+        if diverges and contains(result, Barrier):
+            result = tuple(self._split(replace(stmt, then=then, otherwise=otherwise)))
+            everything = self._all_touches((*stmt.then, *stmt.otherwise), team, by_hand)
+            inner = _Summary(everything, everything)
+        if head:
+            return (*head, *result), _Summary(own, inner.pending, separates=True)
+        return result, _Summary(
+            own | inner.exposed, inner.pending if inner.separates else own | inner.pending, inner.separates
+        )
+
+    def _split(self, stmt: If) -> Iterator[Stmt]:
+        """The same branch, with its barriers outside it."""
+        decided = Var("taken", stmt.condition.dtype)
+        yield Let(decided, stmt.condition, at=stmt.at)
+        yield from self._under(decided, stmt.then)
+        yield from self._under(negate(decided), stmt.otherwise)
+
+    def _under(self, condition: Expr, block: Block) -> Iterator[Stmt]:
+        cut = next((position for position, stmt in enumerate(block) if contains((stmt,), Barrier)), len(block))
+        before, rest = block[:cut], block[cut:]
+        # Values that cross the barrier are kept in variables, and named again beyond it.
+        crossing = sorted(effects(*before).defines & effects(*rest).uses, key=lambda var: var.order)
+        homes = {var: local(var.name, (), var.dtype).load() for var in crossing}
+        yield from branch(condition, (*before, *(Store(home, var, at=before[-1].at) for var, home in homes.items())))
+        if not rest:
+            return
+        again = {var: Var.like(var.name, var) for var in crossing}
+        yield from (Let(again[var], home, at=rest[0].at) for var, home in homes.items())
+        stmt, *later = substitute_in(rest, again)
+        if isinstance(stmt, Barrier):
+            yield stmt
+        elif isinstance(stmt, For) and stmt.extent.variables.isdisjoint(again.values()) and not _jumps(stmt):
+            yield replace(stmt, body=tuple(self._under(condition, stmt.body)))
+        elif isinstance(stmt, If) and not _jumps(stmt):
+            taken = Var("taken", condition.dtype)
+            yield Let(taken, all_of((condition, stmt.condition)), at=stmt.at)
+            yield from self._under(taken, stmt.then)
+            yield from self._under(all_of((condition, negate(taken))), stmt.otherwise)
+        else:
+            message = "threads may race on shared memory in this loop: only some reach it, so it can hold no barrier"
+            self._context.remark("barrier", message, stmt.at, missed=True)
+            yield from branch(condition, transform((stmt,), lambda inner: () if isinstance(inner, Barrier) else None))
+        yield from self._under(condition, tuple(later))
+
+
+def _jumps(stmt: Stmt) -> bool:
+    return contains((stmt,), Break, Continue)
+
+
+def _signals(stmt: Stmt) -> bool:
+    return isinstance(stmt, MbarrierInstruction | BarrierArrive) or (
+        isinstance(stmt, Barrier) and stmt.threads is not None
+    )
+
+
+def _is_barrier_for(stmt: Stmt, team: range) -> bool:
+    if isinstance(stmt, Barrier):
+        return stmt.threads is None or stmt.threads is index(len(team))
+    if isinstance(stmt, WarpBarrier):
+        return stmt.mask is None and team.start // WARP == (team.stop - 1) // WARP
+    return isinstance(stmt, GridBarrier)
+
+
+def _awaited_by_hand(stmt: Stmt) -> frozenset[Buffer]:
+    """The buffers that the statement only starts to write: something else says when they are ready."""
+    lags = any(isinstance(inner, Store) and inner.may_lag for inner in walk((stmt,)))
+    return (
+        effects(stmt).writes
+        if lags or isinstance(stmt, AsyncCopy) or getattr(stmt, "mode", "sync") != "sync"
+        else frozenset()
+    )
+
+
+def _copied_asynchronously(block: Block) -> list[Buffer]:
+    copies = (s for s in walk(block) if isinstance(s, AsyncCopy) or (isinstance(s, Store) and s.may_lag))
+    return sorted(effects(*copies).writes, key=lambda buffer: buffer.serial)
+
+
+def _with_fences(body: Block) -> Block:
+    """Where threads write what TMA or `wgmma` touches, they fence before each signal that may publish those writes."""
+    engines = [
+        s
+        for s in walk(body)
+        if (isinstance(s, Gemm) and s.unit == "wgmma") or (isinstance(s, Copy) and s.mode == "tma")
+    ]
+    loaded = effects(*(load for fill in find(body, Produce) for load in fill.body if isinstance(load, Copy))).writes
+    by_threads = effects(*(stmt for stmt in walk(body) if not stmt.blocks and not isinstance(stmt, Copy))).writes
+    mixed = {
+        b for b in (effects(*engines).buffers | loaded) & by_threads if b.scope is Scope.SHARED and not b.arrive_counts
+    }
+    if not mixed:
+        return body
+    arrives_later = contains(body, AsyncArrive)
+
+    def rule(stmt: Stmt) -> Iterable[Stmt] | None:
+        releases = isinstance(stmt, Release) and not mixed.isdisjoint(stmt.ring.buffers)
+        if releases or isinstance(stmt, Barrier | BarrierArrive | GridBarrier | MbarrierArrive):
+            return ProxyFence(at=stmt.at), stmt
+        return (stmt, ProxyFence(at=stmt.at)) if arrives_later and isinstance(stmt, MbarrierWait) else None
+
+    return transform(body, rule)

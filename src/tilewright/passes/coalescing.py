@@ -1,0 +1,127 @@
+"""Layouts for loops and fragments that nothing else constrains: neighbouring threads touch neighbouring memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from math import prod
+
+from tilewright.ir.arithmetic import ONE, ceildiv, less, maximum, nodes, product, substitute
+from tilewright.ir.buffers import Scope, unflatten
+from tilewright.ir.expr import Const, Element, Expr, Var
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import Block, Stmt
+from tilewright.ir.tiles import Parallel
+from tilewright.ir.traverse import branch, expressions, substitute_in, walk
+from tilewright.isa.base import WARP
+from tilewright.layout import Digit, Layout
+from tilewright.passes.context import VECTOR_BYTES, Context
+from tilewright.passes.rewriting import rewrite
+
+
+def elements(block: Block, *scopes: Scope) -> list[Element]:
+    """The distinct loads, store targets and addresses in those scopes."""
+    exprs = (expr for stmt in walk(block) for expr in expressions(stmt) if expr.buffers)
+    return [node for node in nodes(*exprs) if isinstance(node, Element) and node.buffer.scope in scopes]
+
+
+def _steps_by_one(element: Element, var: Var) -> bool:
+    if var not in element.variables:
+        return False
+    offset = element.buffer.offset(element.args)
+    return substitute(offset, {var: var + 1}) - offset is ONE
+
+
+def contiguous_accesses(loop: Parallel, axis: int) -> list[Element]:
+    return [e for e in elements(loop.body, Scope.GLOBAL, Scope.SHARED) if _steps_by_one(e, loop.vars[axis])]
+
+
+def axes_by_contiguity(loop: Parallel) -> list[int]:
+    """The loop's axes, the one along which most memory is contiguous first, and the others from the last."""
+    axes = list(reversed(range(len(loop.vars))))
+
+    def weight(axis: int) -> int:
+        accesses = contiguous_accesses(loop, axis) if loop.extents[axis] is not ONE else []
+        return sum(4 if access.buffer.scope is Scope.GLOBAL else 1 for access in accesses)
+
+    if len(axes) > 1:
+        axes.insert(0, axes.pop(axes.index(max(axes, key=weight))))
+    return axes
+
+
+def vector_width(accesses: Sequence[Element]) -> int:
+    """Elements in one full vector of the narrowest type, as long as the widest needs no more than two."""
+    bits = [access.buffer.dtype.bits for access in accesses]
+    return min(8 * VECTOR_BYTES // min(bits), 16 * VECTOR_BYTES // max(bits)) if bits else 1
+
+
+def _factorings(count: int, parts: int) -> Iterator[tuple[int, ...]]:
+    if parts == 1:
+        yield (count,)
+        return
+    for first in (n for n in range(1, count + 1) if count % n == 0):
+        yield from ((first, *rest) for rest in _factorings(count // first, parts - 1))
+
+
+def tiled_layout(
+    shape: Sequence[int], team: range, order: Sequence[int], width: int, whole_axes: Collection[int] = ()
+) -> Layout:
+    """Spreads `shape` over the team, `order[0]` fastest and in runs of up to `width`. `whole_axes` are not spread."""
+    spread = [axis for axis in order if axis not in whole_axes and shape[axis] > 1]
+    size = prod(shape[axis] for axis in spread)
+    while width > 1 and (not spread or spread[0] != order[0] or shape[order[0]] % width or size < width * len(team)):
+        width //= 2
+    counts = [shape[axis] // (width if axis == order[0] else 1) for axis in spread]
+
+    def cost(shares: tuple[int, ...]) -> tuple[int, ...]:
+        rounds = [-(-count // share) for count, share in zip(counts, shares)]
+        padded = sum(count % share != 0 for count, share in zip(counts, shares))
+        # A row within one warp is as well coalesced as a longer one, and reduces by shuffles alone.
+        return prod(rounds), padded, shares[-1] * -(padded > 0), -min(shares[0], WARP), shares[0]
+
+    # Long lists of axes are cut short: the first few offer enough choice. The last share is that of the replicas.
+    shares = min(_factorings(len(team), min(len(spread), 4) + 1), key=lambda s: cost(_padded(s, len(spread))))
+    shares = _padded(shares, len(spread))
+    threads, registers = [], [Digit(width, order[0], 1)] if order else []
+    for axis, count, share in zip(spread, counts, shares):
+        unit = width if axis == order[0] else 1
+        threads.append(Digit(share, axis, unit))
+        registers.append(Digit(-(-count // share), axis, unit * share))
+    whole = [Digit(shape[axis], axis, 1) for axis in order if axis in whole_axes]
+    return Layout(tuple(shape), (*threads, Digit(shares[-1])), (*whole, *registers), team.start)
+
+
+def _padded(shares: tuple[int, ...], axes: int) -> tuple[int, ...]:
+    return (*shares[:-1], *(1,) * (axes + 1 - len(shares)), shares[-1])
+
+
+def spread_free_loops(kernel: Kernel, context: Context) -> Kernel:
+    """Deals out the loops that touch no fragment: vector by vector, round the team, whatever their extents.
+
+    Each becomes a loop over (vector, element in it), whose layout is one round; further rounds repeat it.
+    """
+
+    def rule(loop: Stmt, team: range) -> Block | None:
+        if not isinstance(loop, Parallel):
+            return None
+        if loop.layout is not None:
+            return (loop,)
+        order = axes_by_contiguity(loop)
+        indices = [loop.vars[axis] for axis in reversed(order)]
+        extents: list[Expr] = [maximum(loop.extents[axis], 0) for axis in reversed(order)] or [ONE]
+        accesses = contiguous_accesses(loop, order[0]) if order else []
+        width, length = vector_width(accesses), extents[-1]
+        # Narrower vectors keep more threads busy, but packed elements that share a byte should share a thread.
+        least = 2 if any(access.buffer.dtype.bits < 8 for access in accesses) else 1
+        while width > least and (product(extents).high < width * len(team) or length.high < width):
+            width //= 2
+        extents[-1] = ceildiv(length, width)
+        vector, lane = Var.below("vector", product(extents)), Var.below("lane", width)
+        *outer, last = unflatten(vector, [maximum(extent, 1) for extent in extents])
+        position = last * width + lane
+        body = substitute_in(loop.body, dict(zip(indices, (*outer, position))))
+        body = body if context.divides(width, length) else branch(less(position, length), body)
+        layout = Layout((len(team), width), (Digit(len(team), 0, 1),), (Digit(width, 1, 1),), team.start)
+        return (replace(loop, vars=(vector, lane), extents=(product(extents), Const(width)), body=body, layout=layout),)
+
+    return rewrite(kernel, rule)

@@ -1,0 +1,214 @@
+"""Turns collective statements into what each thread does, and fragments into arrays of registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from tilewright.ir.arithmetic import ZERO, all_of, ceildiv, equal, less, substitute
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.expr import Const, Element, Expr, Var
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import Block, For, Role, Stmt, Store
+from tilewright.ir.tiles import Combine, Copy, Gemm, Parallel, Reduce
+from tilewright.ir.traverse import (
+    branch,
+    buffers_in,
+    contains,
+    effects,
+    map_elements,
+    substitute_in,
+    transform,
+)
+from tilewright.isa.atomics import Atomic
+from tilewright.isa.base import WARP
+from tilewright.isa.escapes import Print
+from tilewright.isa.mbarrier import MbarrierExpect
+from tilewright.isa.sync import Barrier
+from tilewright.isa.tensor_core import PinRegisters, WgmmaWait
+from tilewright.isa.tma import BulkCommit, BulkWait, TensorLoad, TensorStore
+from tilewright.layout import Layout
+from tilewright.layout.digits import places
+from tilewright.passes.coalescing import elements
+from tilewright.passes.context import Context
+from tilewright.passes.matrix_moves import matrix_move
+from tilewright.passes.product_steps import ProductSteps
+from tilewright.passes.reductions import Exchange, across_threads, within_thread
+from tilewright.passes.rewriting import is_among, local, rewrite, team_thread, temporary
+from tilewright.passes.tensor_maps import Boxes, boxes
+from tilewright.passes.tile_stores import by_one_lane, panel_stores
+
+UNROLLED_ROUNDS = 8
+LONGEST_UNROLLED = 256
+
+
+def distribute(kernel: Kernel, context: Context) -> Kernel:
+    distributor = _Distributor(kernel, context)
+    body = distributor.bare_accesses(rewrite(kernel, distributor.lower).body)
+    return replace(kernel, body=_await_stores(_unroll_register_loops(body, set(distributor.registers.values()))))
+
+
+class _Distributor:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self._kernel, self._context = kernel, context
+        fragments = (buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.FRAGMENT)
+        self._layouts = {b: layout for b in fragments if isinstance(layout := kernel.layouts.get(b), Layout)}
+        self.registers = {b: local(b.name, (layout.register_count,), b.dtype) for b, layout in self._layouts.items()}
+        self._products = ProductSteps(kernel.layouts, self.registers)
+
+    def lower(self, stmt: Stmt, team: range) -> Iterable[Stmt] | None:
+        if isinstance(stmt, Parallel):
+            assert stmt.layout is not None
+            return self._on(stmt.layout.team, team, lambda thread: self._loop(stmt, thread))
+        if isinstance(stmt, Gemm):
+            steps = self._products
+            return self._on(
+                steps.tiling(stmt).team,
+                team,
+                lambda t: steps.wgmma(stmt, t) if stmt.unit == "wgmma" else steps.mma(stmt),
+            )
+        if isinstance(stmt, WgmmaWait):
+            return replace(stmt, retires=()), *self._products.pins(stmt.retires, stmt)
+        if isinstance(stmt, PinRegisters):
+            held = self.registers.get(stmt.buffer.root, stmt.buffer.root)
+            return (replace(stmt, buffer=held),) if held.scope is Scope.LOCAL and len(held.shape) == 1 else ()
+        if isinstance(stmt, Reduce | Combine):
+            return self._reduction(stmt, team)
+        if isinstance(stmt, Copy) and stmt.scratch is not None:
+            layout, held = self._layouts[stmt.source.buffer], self.registers[stmt.source.buffer]
+            return self._on(layout.team, team, lambda thread: panel_stores(stmt, layout, thread, held))
+        return self._tma_copy(stmt, team) if isinstance(stmt, Copy) else None
+
+    def _on(self, threads: range, team: range, work: Callable[[Expr], Iterable[Stmt]]) -> Block:
+        block = tuple(work(team_thread(self._kernel, threads)))
+        return block if threads == team else branch(is_among(team_thread(self._kernel, team), threads), block)
+
+    def _loop(self, loop: Parallel, thread: Expr) -> Block:
+        if (move := matrix_move(loop, self._context)) is None or self._kernel.thread in move.element.variables:
+            return self._iterations(loop, thread)
+        assert loop.layout is not None and isinstance(store := loop.body[0], Store)
+        fragment = store.value if move.is_store else store.target
+        other = store.target if move.is_store else store.value
+        if other is move.element and isinstance(fragment, Element) and fragment.args == loop.vars:
+            if self._layouts.get(fragment.buffer) == loop.layout:
+                return move.instructions(thread, self.registers[fragment.buffer])
+        staged = Buffer.of(f"{move.element.buffer.name}_held", loop.layout.shape, move.element.dtype, Scope.FRAGMENT)
+        self._layouts[staged] = loop.layout
+        held = self.registers[staged] = temporary(staged.name, loop.layout.register_count, staged.dtype)
+        body = map_elements(loop.body, [move.element.buffer], lambda _: staged.load(*loop.vars))
+        work, moves = self._iterations(replace(loop, body=body), thread), move.instructions(thread, held)
+        return (*work, *moves) if move.is_store else (*moves, *work)
+
+    def _iterations(self, loop: Parallel, thread: Expr) -> Block:
+        layout = loop.layout
+        assert layout is not None
+        digits = [Var.below("r" if place > 1 else "v", digit.extent) for digit, place in places(layout.registers)]
+        register = sum((var * place for var, (_, place) in zip(digits, places(layout.registers))), ZERO)
+        position = layout.element(thread, register)
+        rounds = ceildiv(loop.extents[0], layout.shape[0]) if loop.extents else Const(1)
+        turn = Var.below("round", rounds)
+        if loop.extents:
+            position[0] += turn * layout.shape[0]
+        inside = all_of(less(index, extent) for index, extent in zip(position, loop.extents or (1,)))
+        body = loop.body if layout.replicas == 1 else _once(loop, equal(layout.replica(thread), 0))
+        body = branch(inside, substitute_in(body, dict(zip(loop.vars, position))))
+        in_registers = any(buffer.scope is Scope.FRAGMENT for buffer in effects(loop).buffers)
+        body = map_elements(body, self._layouts, lambda element: self._register(element, layout.first_thread))
+        for number, var in enumerate(digits):
+            short = in_registers or var.high < UNROLLED_ROUNDS
+            kind = "vectorized" if number == 0 else "unrolled" if short else "serial"
+            body = (For(var, Const(var.high + 1), body, kind, at=loop.at),) if body else ()  # type: ignore[arg-type]
+        if rounds.low == rounds.high == 1 or not body:
+            return body
+        return (
+            For(
+                turn,
+                rounds,
+                body,
+                "unrolled" if 0 < rounds.low == rounds.high <= UNROLLED_ROUNDS else "serial",
+                at=loop.at,
+            ),
+        )
+
+    def _register(self, element: Element, first_thread: int) -> Expr:
+        """Along an axis that is spread, all threads use the same register, so the first thread's will do."""
+        layout, first = self._layouts[element.buffer], {self._kernel.thread: Const(first_thread)}
+        indices = [substitute(i, first) if layout.spreads(axis) else i for axis, i in enumerate(element.args)]
+        return type(element)(self.registers[element.buffer], (ZERO + layout.register(indices),))
+
+    def bare_accesses(self, block: Block) -> Block:
+        """What is left are fragments that every thread holds whole."""
+        return map_elements(block, self._layouts, lambda element: self._register(element, 0))
+
+    def _reduction(self, stmt: Reduce | Combine, team: range) -> Iterator[Stmt]:
+        source, result = (stmt.source.buffer, stmt.target.buffer) if isinstance(stmt, Reduce) else (stmt.buffer,) * 2
+        layout, held = self._layouts[source], self.registers[result]
+        operator = stmt.operator if isinstance(stmt, Reduce) else result.reduction
+        assert operator is not None
+        thread = team_thread(self._kernel, layout.team)
+        before, after = across_threads(
+            stmt, operator, Exchange.of(stmt, self._layouts), thread - layout.first_thread, held
+        )
+        if isinstance(stmt, Reduce):
+            before = (*within_thread(stmt, layout, thread, self.registers[source], held), *before)
+        yield from self._on(layout.team, team, lambda _: before)
+        if after:
+            yield Barrier(at=stmt.at)
+            yield from self._on(layout.team, team, lambda _: after)
+
+    def _tma_copy(self, copy: Copy, team: range) -> Block:
+        loads, at = copy.source.buffer.scope is Scope.GLOBAL, copy.at
+        ends = (copy.source, copy.target) if loads else (copy.target, copy.source)
+        plan = boxes(*ends, self._kernel.layouts, self._context)
+        assert isinstance(plan, Boxes), plan
+        if (barrier := copy.barrier) is not None:
+            expect = MbarrierExpect(barrier, Const(plan.size_bytes), at=at)
+            work = (expect, *plan.issue(lambda *operands: TensorLoad(*operands, barrier, at=at)))
+        else:
+            work = (*plan.issue(lambda *operands: TensorStore(*operands, at=at)), BulkCommit(at=at))
+        own = team_thread(self._kernel, team) - team.start
+        if team.start % WARP or len(team) < WARP:
+            return branch(equal(own, 0), work)
+        return branch(equal(own // WARP, 0), by_one_lane(*work))
+
+
+def _once(loop: Parallel, is_first: Expr) -> Block:
+    """Every replica keeps its own copy of a fragment up to date, but only the first changes anything else."""
+    touched = effects(loop)
+
+    def is_kept_by_all(buffer: Buffer) -> bool:
+        return buffer.scope is Scope.FRAGMENT and not (buffer.reduction and buffer in touched.reads)
+
+    if not any(map(is_kept_by_all, touched.writes)):
+        return branch(is_first, loop.body)
+
+    def rule(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, Store | Atomic):
+            buffer = stmt.target.buffer
+            return None if buffer.scope is Scope.LOCAL or is_kept_by_all(buffer) else branch(is_first, (stmt,))
+        return branch(is_first, (stmt,)) if isinstance(stmt, Print) else None
+
+    return transform(loop.body, rule)
+
+
+def _unroll_register_loops(block: Block, registers: set[Buffer]) -> Block:
+    """A register cannot be chosen at run time: the array would move to memory."""
+    choosing = {
+        var for e in elements(block, Scope.LOCAL) if e.buffer in registers for i in e.args for var in i.variables
+    }
+
+    def rule(loop: Stmt) -> Stmt | None:
+        if isinstance(loop, For) and loop.kind == "serial" and loop.var in choosing:
+            return replace(loop, kind="unrolled") if loop.extent.low == loop.extent.high <= LONGEST_UNROLLED else None
+        return None
+
+    return transform(block, rule)
+
+
+def _await_stores(block: Block) -> Block:
+    """Shared memory must outlive the TMA stores that read it."""
+    if not contains(block, TensorStore):
+        return block
+    if all(isinstance(stmt, Role) for stmt in block):
+        return tuple(replace(role, body=_await_stores(role.body)) for role in block if isinstance(role, Role))
+    return (*block, BulkWait(0, at=block[-1].at))

@@ -1,0 +1,193 @@
+"""Rewrites tile operations into the few forms that later passes know.
+
+Copies and scans become parallel loops, except for loads into shared memory, which may yet go through TMA. A reduction
+reads a whole fragment and writes a new one. Views of fragments become index arithmetic on their base.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import isqrt
+
+from tilewright.ir.arithmetic import ONE, all_of, apply, cast, equal, less, negate, select
+from tilewright.ir.buffers import Buffer, Region, Scope, is_static
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.expr import Element, Expr, Load
+from tilewright.ir.program import Kernel
+from tilewright.ir.rings import Produce
+from tilewright.ir.statements import Block, Continue, For, If, Loop, Stmt, Store
+from tilewright.ir.tiles import Copy, Parallel, Reduce, Scan, assign, elementwise, identity, parallel
+from tilewright.ir.traverse import branch, buffers_in, contains, map_elements, substitute_in, transform
+from tilewright.passes.coalescing import elements
+from tilewright.passes.context import Context
+from tilewright.passes.rewriting import local, repeat, rewrite
+
+
+def expand_tiles(kernel: Kernel, context: Context) -> Kernel:
+    def rule(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, Copy) and stmt.mode == "sync" and not is_tile_load(stmt):
+            return _copy(stmt)
+        if isinstance(stmt, Reduce):
+            return _reduce(stmt)
+        return _scan(stmt) if isinstance(stmt, Scan) else None
+
+    return replace(kernel, body=transform(kernel.body, rule))
+
+
+def is_tile_load(copy: Copy) -> bool:
+    return copy.source.buffer.scope is Scope.GLOBAL and copy.target.buffer.scope is Scope.SHARED
+
+
+def _copy(copy: Copy) -> Block:
+    source, target = copy.source, copy.target
+    if source.buffer.root is target.buffer.root and is_static(source.shape) and not _are_apart(source, target):
+        held = Buffer("held", source.shape, source.buffer.dtype, Scope.FRAGMENT, at=copy.at).whole
+        return elementwise(source, held, copy.at), elementwise(held, target, copy.at)
+    return (elementwise(source, target, copy.at),)
+
+
+def _are_apart(a: Region, b: Region) -> bool:
+    spans = zip(a.origin, a.extents, b.origin, b.extents)
+    return a.buffer is b.buffer and any((y - x - m).low >= 0 or (x - y - n).low >= 0 for x, m, y, n in spans)
+
+
+def _reduce(stmt: Reduce) -> Iterable[Stmt]:
+    source, target, at = stmt.source, stmt.target, stmt.at
+    # Narrow floats are summed in float32, which is faster than rounding at each step, and no less exact.
+    dtype = FLOAT32 if target.buffer.dtype.is_float and target.buffer.dtype.bits < 32 else target.buffer.dtype
+    if not (source.is_whole and source.buffer.scope is Scope.FRAGMENT and source.buffer.base is None):
+        bounds = [min(extent.high, size.high) for extent, size in zip(source.extents, source.buffer.shape)]
+        held = Buffer.of(f"{source.buffer.name}_held", bounds, source.buffer.dtype, Scope.FRAGMENT, at).whole
+        neutral = identity("add" if stmt.magnitudes else stmt.operator, source.buffer.dtype)
+
+        def value(*offsets: Expr) -> Expr:
+            inside = all_of(less(offset, source.extents[axis]) for offset, axis in zip(offsets, held.axes))
+            return select(inside, Load(source.buffer, source.indices(offsets, held.axes)), neutral)
+
+        yield assign(held, value, at)
+        stmt = replace(stmt, source=held)
+    shape = [extent for axis, extent in enumerate(stmt.source.extents) if axis != stmt.axis] or [ONE]
+    partial = Buffer.of(f"{target.buffer.name}_part", shape, dtype, Scope.FRAGMENT, at).whole
+    yield replace(stmt, target=partial, clear=True)
+
+    def result(*offsets: Expr) -> Expr:
+        new = cast(Load(partial.buffer, partial.indices(offsets)), target.buffer.dtype)
+        return new if stmt.clear else apply(stmt.operator, Load(target.buffer, target.indices(offsets)), new)
+
+    yield assign(target, result, at)
+
+
+def _scan(stmt: Scan) -> Iterable[Stmt]:
+    """Threads scan chunks of each line, then the chunks' totals; each element then takes in the total before it."""
+    source, target, at = stmt.source, stmt.target, stmt.at
+    if stmt.axis not in source.axes:
+        yield elementwise(source, target, at)
+        return
+    axis = source.axes.index(stmt.axis)
+    length, others = source.shape[axis], [extent for a, extent in enumerate(source.shape) if a != axis]
+    bounds = [min(source.extents[a].high, source.buffer.shape[a].high) for a in source.axes]
+    chunk = isqrt(bounds[axis]) | 1  # odd, so that the chunks start in different banks
+    chunks = -(-bounds[axis] // chunk)
+    wide = FLOAT32 if target.buffer.dtype.is_float and target.buffer.dtype.bits < 32 else target.buffer.dtype
+    lines = Buffer.of(f"{target.buffer.name}_scan", bounds, wide, Scope.SHARED, at)
+
+    def item(line: Sequence[Expr], step: Expr) -> Load:
+        return lines.load(*line[:axis], length - 1 - step if stmt.reverse else step, *line[axis:])
+
+    def scan_serially(line: Sequence[Expr], first: Expr, stride: int, count: int) -> Block:
+        total = local("total", (), wide).load()
+
+        def advance(n: Expr) -> Block:
+            here = item(line, step := first + (n + 1) * stride)
+            update = (Store(total, apply(stmt.operator, total, here), at=at), Store(here, total, at=at))
+            return branch(less(step, length), update)
+
+        start = Store(total, item(line, first), at=at)
+        return branch(less(first, length), (start, *repeat("step", count - 1, advance, "serial")))
+
+    def finish(*offsets: Expr) -> Expr:
+        line = (*offsets[:axis], *offsets[axis + 1 :])
+        step = length - 1 - offsets[axis] if stmt.reverse else offsets[axis]
+        lacks_total = all_of((less(chunk - 1, step), negate(equal(step % chunk, chunk - 1))))
+        here = item(line, step)
+        return select(lacks_total, apply(stmt.operator, item(line, step // chunk * chunk - 1), here), here)
+
+    yield elementwise(source, Region(lines, lines.whole.origin, source.shape), at)
+    yield parallel([*others, chunks], lambda *i: scan_serially(i[:-1], i[-1] * chunk, 1, chunk), at)
+    yield parallel(others, lambda *line: scan_serially(line, ONE * (chunk - 1), chunk, chunks), at)
+    yield assign(target, finish, at)
+
+
+def expand_remaining_copies(kernel: Kernel, context: Context) -> Kernel:
+    """What TMA did not take becomes parallel loops too."""
+
+    def rule(stmt: Stmt, team: range) -> Block | None:
+        if isinstance(stmt, Produce) and stmt.ring.across_roles:
+            return (stmt,)
+        if not isinstance(stmt, Copy) or stmt.mode == "tma" or stmt.scratch is not None:
+            return None
+        loop = elementwise(stmt.source, stmt.target, stmt.at)
+        return (asynchronously(loop) if stmt.mode == "async" else loop,)
+
+    return rewrite(kernel, rule)
+
+
+def asynchronously(loop: Parallel) -> Parallel:
+    return replace(loop, body=transform(loop.body, lambda s: replace(s, may_lag=True) if isinstance(s, Store) else s))
+
+
+def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
+    """Gives parallel loops the form that layouts are inferred on.
+
+    Fragments are reached through their bases, `continue` is a branch, and a loop over a fragment has constant extents.
+    """
+    views = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.FRAGMENT and buffer.base]
+
+    def through_base(element: Element) -> Expr:
+        root = element.buffer.root
+        return type(element)(root, root.indices(element.buffer.offset(element.args)))
+
+    def rule(loop: Stmt) -> Stmt | None:
+        if not isinstance(loop, Parallel):
+            return None
+        loop = replace(loop, body=_without_continue(loop.body))
+        single = {var: extent - 1 for var, extent in zip(loop.vars, loop.extents) if extent is ONE}
+        loop = replace(loop, body=substitute_in(loop.body, single)) if single else loop
+        return loop if is_static(loop.extents) else _with_constant_extents(loop)
+
+    body = map_elements(kernel.body, views, through_base) if views else kernel.body
+    return replace(kernel, body=transform(body, rule))
+
+
+def _without_continue(block: Block) -> Block:
+    for position, stmt in enumerate(block):
+        if isinstance(stmt, Continue):
+            return block[:position]
+        if isinstance(stmt, If) and _continues(stmt):
+            rest = block[position + 1 :]
+            sides = (_without_continue(side + rest) for side in (stmt.then, stmt.otherwise))
+            return (*block[:position], *branch(stmt.condition, *sides))
+    return block
+
+
+def _continues(stmt: Stmt) -> bool:
+    """Whether it may end a trip of the loop around it."""
+    outside_loops = transform((stmt,), lambda inner: () if isinstance(inner, For | Loop) else None)
+    return contains(outside_loops, Continue)
+
+
+def _with_constant_extents(loop: Parallel) -> Parallel:
+    accesses = elements(loop.body, Scope.FRAGMENT)
+    if not accesses:
+        return loop
+    extents, tests = list(loop.extents), []
+    for axis, (var, extent) in enumerate(zip(loop.vars, loop.extents)):
+        if not is_static([extent]):
+            sizes = [size.high for access in accesses for i, size in zip(access.args, access.buffer.shape) if i is var]
+            bound = min([extent.high, *sizes])
+            if bound > 2**16:
+                return loop
+            extents[axis] = ONE * max(bound, 1)
+            tests.append(less(var, extent))
+    return replace(loop, extents=tuple(extents), body=branch(all_of(tests), loop.body))

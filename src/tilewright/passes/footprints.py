@@ -1,0 +1,153 @@
+"""What a statement touches in memory that other threads can see, and whether two such touches need a barrier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.arithmetic import substitute
+from tilewright.ir.buffers import Buffer, Region, Scope
+from tilewright.ir.expr import Element, Expr, Load, Var
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import For, Stmt
+from tilewright.ir.sums import split
+from tilewright.ir.tiles import Copy, Parallel
+from tilewright.ir.traverse import Operand, buffer_of, effects, read_by, walk
+from tilewright.isa.atomics import Atomic
+from tilewright.isa.moves import AsyncCopy
+from tilewright.isa.tensor_core import WgmmaWait
+from tilewright.layout.fitting import tabulate
+from tilewright.passes.enumeration import LARGEST_TABLE, tables, within
+from tilewright.passes.pack_shared import overlap
+
+NOBODY, SEVERAL = -1, -2
+_AXES = tuple(Var(f"axis{number}") for number in range(16))
+
+
+@dataclass(frozen=True)
+class Touch:
+    operand: Operand
+    writes: bool
+    atomic: bool
+    stmt: Stmt
+    """The collective statement that it is part of, or the statement that each thread runs."""
+    team: range
+    by_hand: bool = False
+    """Whether it lies in a role that synchronises with the others by itself."""
+    thread: Var = field(default=_AXES[0], compare=False)
+
+    @cached_property
+    def root(self) -> Buffer:
+        return buffer_of(self.operand).root
+
+    @cached_property
+    def owners(self) -> Any:
+        """For each element of a shared buffer, the one thread that may touch it, `NOBODY` or `SEVERAL`."""
+        operand, shape = self.operand, self.root.static_shape
+        if buffer_of(operand) is not self.root or isinstance(operand, Buffer) or not shape:
+            return SEVERAL
+        found = np.full(shape, NOBODY, np.int16)
+        if isinstance(operand, Region):
+            spans = zip(operand.origin, operand.extents)
+            found[tuple(slice(max(start.low, 0), max(start.high + extent.high, 0)) for start, extent in spans)] = (
+                SEVERAL
+            )
+            return found
+        if not isinstance(operand, Load):
+            return SEVERAL
+        threads: Any = np.array(self.team)
+        given: dict[Var, Any] = {self.thread: threads}
+        if isinstance(loop := self.stmt, Parallel):
+            assert loop.layout is not None
+            threads, iterations = np.array(loop.layout.team)[:, None], tabulate(loop.layout)
+            if loop.extents and (rounds := -(-loop.extents[0].high // loop.layout.shape[0])) > 1:
+                if rounds * iterations[0].size > LARGEST_TABLE:
+                    return SEVERAL
+                iterations[0] = iterations[0] + np.arange(rounds)[:, None, None] * loop.layout.shape[0]
+            given = {self.thread: threads} | dict(zip(loop.vars, iterations))
+        if (indices := tables(operand.args, given)) is None:
+            return SEVERAL
+        inside = within(indices, shape)
+        where, who = tuple(index[inside] for index in indices), np.broadcast_to(threads, inside.shape)[inside]
+        found[where] = who
+        shared = found[where] != who
+        found[tuple(index[shared] for index in where)] = SEVERAL
+        return found
+
+    @cached_property
+    def pattern(self) -> object:
+        """Equal for two touches of a tensor by loops that give each element to the same one thread."""
+        loop = self.stmt
+        if not isinstance(loop, Parallel) or not isinstance(self.operand, Load) or loop.layout is None:
+            return self
+        if loop.layout.replicas > 1 or any(position.buffers for position in self.operand.args):
+            return self
+        return loop.layout, loop.extents, substitute(self.operand, dict(zip(loop.vars, _AXES)))
+
+    def moves_with(self, loop: For) -> bool:
+        """Whether different trips of the loop touch different elements."""
+        outside = effects(loop).uses
+        for position in self.operand.args if isinstance(self.operand, Element) else ():
+            terms = split(position)[0]
+            step = terms.pop(loop.var, 0)
+            moving = {atom: scale for atom, scale in terms.items() if not atom.variables <= outside or atom.buffers}
+            if sum(abs(scale) * (atom.high - atom.low) for atom, scale in moving.items()) < abs(step):
+                return True
+        return False
+
+
+def touches(stmt: Stmt, team: range, kernel: Kernel, by_hand: bool) -> Iterator[Touch]:
+    """Of a collective statement and all inside it, or else of the statement's own operands."""
+    for inner in walk((stmt,)) if stmt.collective else (stmt,):
+        retired = inner.retires if isinstance(inner, WgmmaWait) else ()
+        written = list(inner.written_operands())
+        for operand, writes in (*((o, False) for o in (*read_by(inner), *retired)), *((o, True) for o in written)):
+            buffer = buffer_of(operand)
+            if buffer.scope is Scope.GLOBAL:
+                visible = buffer.root in effects(kernel).writes and not isinstance(inner, Copy | AsyncCopy)
+            else:
+                visible = buffer.scope is Scope.SHARED and not buffer.arrive_counts
+            if visible:
+                atomic = isinstance(inner, Atomic) and operand is inner.target and inner.operator != "exchange"
+                yield Touch(operand, writes, atomic, stmt, team, by_hand, kernel.thread)
+
+
+def conflict(earlier: Touch, later: Touch, kernel: Kernel, across: For | None = None) -> bool:
+    """Whether a barrier must come between them. With `across`, they are in different trips of that loop."""
+    if not (earlier.writes or later.writes) or (earlier.by_hand and later.by_hand and earlier.team != later.team):
+        return False
+    if earlier.root is not later.root:
+        spans = kernel.placement.get(earlier.root), kernel.placement.get(later.root)
+        return spans[0] is not None and spans[1] is not None and overlap(spans[0], spans[1])
+    if earlier.atomic and later.atomic:
+        return False
+    if earlier.root.scope is Scope.GLOBAL:
+        return _conflict_in_tensor(earlier, later, across)
+    if isinstance(earlier.stmt, Copy) and earlier.stmt.scratch is earlier.root:
+        return False  # each warp looks after its own panels
+    mine, theirs = earlier.owners, later.owners
+    return bool(np.any((mine != NOBODY) & (theirs != NOBODY) & ((mine != theirs) | (mine == SEVERAL))))
+
+
+def _conflict_in_tensor(earlier: Touch, later: Touch, across: For | None) -> bool:
+    """Threads that address global memory themselves also order it themselves, but collective statements cannot."""
+    if not (earlier.stmt.collective or later.stmt.collective) or (across is not None and across.kind == "tiles"):
+        return False
+    if earlier.pattern != later.pattern:
+        return not _are_apart(earlier.operand, later.operand)
+    if across is None:
+        return False
+    indices: tuple[Expr, ...] = earlier.operand.args if isinstance(earlier.operand, Element) else ()
+    own = {*getattr(earlier.stmt, "vars", ()), *effects(across).uses}
+    stays = earlier.pattern is not earlier and all(position.variables <= own for position in indices)
+    return not (stays or earlier.moves_with(across))
+
+
+def _are_apart(a: Operand, b: Operand) -> bool:
+    if not isinstance(a, Element) or not isinstance(b, Element) or a.buffer is not b.buffer:
+        return False
+    return any(x.high < y.low or y.high < x.low for x, y in zip(a.args, b.args))

@@ -1,0 +1,82 @@
+"""Skips a mask on the trips where it provably hides nothing.
+
+    for i, j in Parallel(m, n):                     if k * n + n - 1 <= row:
+        s[i, j] = 0 if k * n + j <= row + i    ->       for i, j in Parallel(m, n): s[i, j] = 0
+                  else -inf                         else: (as before)
+
+Legal when the test on the whole tile is the same for all threads. It is tried inside loops that hold a product, on
+choices between a value and a very negative constant, whose usual outcome is therefore known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.ir.arithmetic import FALSE, TRUE, all_of, negate, nodes, rewriter
+from tilewright.ir.expr import Const, Expr, Op
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import Block, For, If, Stmt, Store
+from tilewright.ir.tiles import Gemm, Parallel
+from tilewright.ir.traverse import branch, contains, effects, expressions, map_expressions, renew, transform, walk
+from tilewright.passes.conditions import throughout
+from tilewright.passes.context import Context
+from tilewright.passes.uniformity import Uniformity
+
+HIDDEN = -1e4
+"""A score at or below this is meant to vanish from a softmax."""
+
+
+def skip_masks(kernel: Kernel, context: Context) -> Kernel:
+    uniformity = Uniformity(kernel)
+
+    def specialize(loop: Stmt) -> Block | None:
+        if not isinstance(loop, Parallel):
+            return None
+        extents, inside = dict(zip(loop.vars, loop.extents)), effects(loop)
+        outcomes: dict[Expr, Expr] = {}
+        tests = []
+        for condition, usual in _masks(loop.body):
+            test = throughout(condition if usual is TRUE else negate(condition), extents)
+            available = test.variables <= inside.uses and test.buffers.isdisjoint(inside.writes)
+            if test is not FALSE and available and not uniformity.varies(test):
+                outcomes[condition] = usual
+                tests.append(test)
+        if not tests:
+            return None
+        context.remark("mask", "is skipped on the trips where it hides nothing", loop.at)
+        body = transform(map_expressions(loop.body, rewriter(lambda expr: outcomes.get(expr, expr))), _drop_idle)
+        return branch(all_of(tests), renew((replace(loop, body=body),)) if body else (), (loop,))
+
+    def rule(stmt: Stmt) -> Stmt | None:
+        if isinstance(stmt, For) and stmt.stages and contains(stmt.body, Gemm):
+            return replace(stmt, body=transform(stmt.body, specialize))
+        return None
+
+    return replace(kernel, body=transform(kernel.body, rule))
+
+
+def _hides(value: Expr) -> bool:
+    return isinstance(value, Const) and value.dtype.is_float and value.value <= HIDDEN
+
+
+def _masks(block: Block) -> Iterator[tuple[Expr, Expr]]:
+    """Each mask's condition, and the outcome that hides nothing."""
+    for stmt in walk(block):
+        for node in nodes(*expressions(stmt)):
+            if isinstance(node, Op) and node.name == "select" and _hides(node.args[1]) != _hides(node.args[2]):
+                yield node.args[0], FALSE if _hides(node.args[1]) else TRUE
+        if isinstance(stmt, If):
+            then, otherwise = (
+                any(isinstance(s, Store) and _hides(s.value) for s in b) for b in (stmt.then, stmt.otherwise)
+            )
+            if then != otherwise:
+                yield stmt.condition, FALSE if then else TRUE
+
+
+def _drop_idle(stmt: Stmt) -> Block | None:
+    if not isinstance(stmt, Store):
+        return None
+    value = stmt.value
+    adds_zero = isinstance(value, Op) and value.name == "add" and value.args == (stmt.target, Const(0, value.dtype))
+    return () if value is stmt.target or adds_zero else None

@@ -1,0 +1,139 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tilewright.cuda.architecture import Architecture
+from tilewright.ir.checker import check
+from tilewright.ir.printer import Names
+from tilewright.ir.program import Facts, Kernel, Program
+from tilewright.ir.statements import Stmt
+from tilewright.ir.tiles import Parallel
+from tilewright.ir.traverse import transform
+from tilewright.passes.addresses import lower_addresses
+from tilewright.passes.bare_fragments import place_bare_fragments, separate_teams, share_reinterpreted_fragments
+from tilewright.passes.barriers import place_barriers
+from tilewright.passes.clears import fold_clears
+from tilewright.passes.coalescing import spread_free_loops
+from tilewright.passes.context import Context, Tactic
+from tilewright.passes.distribute import distribute
+from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles, tidy_loops
+from tilewright.passes.fast_math import approximate_math
+from tilewright.passes.grid_barriers import split_at_grid_barriers
+from tilewright.passes.hand_copies import fit_hand_copies
+from tilewright.passes.infer_layouts import infer_layouts
+from tilewright.passes.launches import bind_loops, serialize_inner_loops, verify_host_code
+from tilewright.passes.lead_loads import lead_loads
+from tilewright.passes.limits import check_limits
+from tilewright.passes.masks import skip_masks
+from tilewright.passes.overlap import overlap_products
+from tilewright.passes.pack_shared import SharedMemoryExceeded, pack_shared
+from tilewright.passes.plan_rings import plan_rings
+from tilewright.passes.product_waits import place_product_waits
+from tilewright.passes.products import choose_products
+from tilewright.passes.prologue import add_prologue, check_register_trades
+from tilewright.passes.roles import find_roles
+from tilewright.passes.shared_layouts import choose_shared_layouts
+from tilewright.passes.split_roles import split_roles
+from tilewright.passes.sub_byte import unpack_sub_bytes
+from tilewright.passes.team_barriers import name_team_barriers
+from tilewright.passes.tile_order import order_tiles
+from tilewright.passes.tile_stores import store_through_tma
+from tilewright.passes.vectorize import vectorize
+
+Observer = Callable[[str, Program], None]
+
+PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
+    # Down to parallel loops, reductions, products and tile loads.
+    share_reinterpreted_fragments,
+    separate_teams,
+    expand_tiles,
+    skip_masks,
+    choose_products,
+    tidy_loops,
+    fold_clears,
+    # Who holds what.
+    place_bare_fragments,
+    infer_layouts,
+    choose_shared_layouts,
+    fit_hand_copies,
+    check_register_trades,
+    # What runs when. Tile stores come first, because they free shared tiles that would keep loads off their rings.
+    store_through_tma,
+    plan_rings,
+    order_tiles,
+    overlap_products,
+    lead_loads,
+    place_product_waits,
+    # Barriers go on tile regions, once it is known which thread touches what and which buffers share bytes.
+    expand_remaining_copies,
+    spread_free_loops,
+    pack_shared,
+    place_barriers,
+    split_roles,
+    # Down to each thread's instructions.
+    distribute,
+    name_team_barriers,
+    approximate_math,
+    add_prologue,
+    lower_addresses,
+    vectorize,
+    unpack_sub_bytes,
+)
+
+_FREES_SHARED_MEMORY = (Tactic.PERSISTENCE, Tactic.TMA_STORE, Tactic.SPECIALIZATION)
+_FREES_REGISTERS = (Tactic.OCCUPANCY, Tactic.OVERLAP, Tactic.FOLDED_CLEAR, Tactic.PERSISTENCE, Tactic.SPECIALIZATION)
+
+
+def _for_each_kernel(program: Program, change: Callable[[Kernel], Kernel]) -> Program:
+    return replace(
+        program, body=transform(program.body, lambda stmt: change(stmt) if isinstance(stmt, Kernel) else None)
+    )
+
+
+def prepare(program: Program) -> Program:
+    """The passes and checks that need no architecture. The result is what runs as written."""
+
+    def unnest(stmt: Stmt) -> Stmt | None:
+        return replace(stmt, body=serialize_inner_loops(stmt.body)) if isinstance(stmt, Parallel) else None
+
+    program = verify_host_code(bind_loops(replace(program, body=transform(program.body, unnest))))
+    program = _for_each_kernel(program, lambda kernel: split_at_grid_barriers(find_roles(check_limits(kernel))))
+    check(program)
+    return program
+
+
+def lowerings(program: Program, arch: Architecture, facts: Facts, observe: Observer | None = None) -> Iterator[Program]:
+    """Fully lowered programs, from the most ambitious on: each does without one more of the tactics it used."""
+    forgone: frozenset[Tactic] = frozenset()
+    any_fitted = False
+    while True:
+        context = Context(program, arch, facts, forgone)
+        try:
+            yield _lower(program, context, observe)
+            any_fitted, remedies = True, (*_FREES_REGISTERS, Tactic.REGISTER_TRADES)
+        except SharedMemoryExceeded:
+            remedies = _FREES_SHARED_MEMORY
+            if not any_fitted and context.used.isdisjoint(remedies):
+                raise
+        if (tactic := next((tactic for tactic in remedies if tactic in context.used), None)) is None:
+            return
+        forgone |= {tactic}
+
+
+def _lower(program: Program, context: Context, observe: Observer | None) -> Program:
+    for tactic in sorted(context.forgone, key=lambda tactic: tactic.value):
+        context.remark("schedule", f"does without {tactic.value}, to fit registers or shared memory", program.at, True)
+    for step in PASSES:
+        program = _for_each_kernel(program, lambda kernel, step=step: step(kernel, context))  # type: ignore[misc]
+        if observe is not None:
+            check(program)
+            observe(step.__name__, program)
+    names = Names()
+    symbol = re.sub(r"\W", "_", program.name, flags=re.ASCII)
+    program = _for_each_kernel(program, lambda k: replace(k, name=names.of(k, f"{symbol}_kernel"), lowered=True))
+    check(program)
+    return replace(program, counters=tuple(context.counters), remarks=(*program.remarks, *context.remarks))

@@ -1,0 +1,187 @@
+"""Finds the tile loads that may run ahead of their uses, and puts each on a ring.
+
+    copy(A[...], a)                 with Produce(ring): copy(A[...], a')
+    ...                     ->      ...
+    gemm(a, ...)                    Await(ring); gemm(a', ...); Release(ring)
+
+A load may run ahead if it overwrites its whole tile from a tensor that the kernel does not write, if all that reads
+what it loaded follows it in the same block, and if its address and conditions can be worked out ahead too. With TMA
+and `wgmma`, a producer role will run the loads; otherwise each pipelined loop runs them some trips early.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.program import Kernel
+from tilewright.ir.rings import Await, Produce, Release, Ring
+from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
+from tilewright.ir.tiles import Copy, Gemm, Parallel
+from tilewright.ir.traverse import buffers_in, contains, effects, find, map_blocks, replace_buffers, walk
+from tilewright.isa.atomics import Atomic
+from tilewright.isa.base import WARPGROUP, Instruction
+from tilewright.isa.sync import Barrier, WarpBarrier
+from tilewright.isa.warp import Shuffle, Vote
+from tilewright.passes.context import Context, Tactic
+from tilewright.passes.liveness import is_live_after, overwrites
+from tilewright.passes.register_budget import can_afford_producer
+from tilewright.passes.slicing import project, support
+from tilewright.passes.tensor_maps import boxes
+
+
+@dataclass(frozen=True)
+class _Load:
+    stmt: Stmt
+    tile: Buffer
+    first_use: Stmt
+    last_use: Stmt
+    loop: For | None
+    """The innermost loop around it."""
+
+    @property
+    def depth(self) -> int:
+        return max(self.loop.stages, 1) if self.loop else 1
+
+
+def plan_rings(kernel: Kernel, context: Context) -> Kernel:
+    if not any(loop.stages for loop in find(kernel.body, For)):
+        return kernel
+    loads = list(_loads(kernel, kernel.body, None))
+    chosen = _for_producer(kernel, loads, context)
+    if across_roles := bool(chosen):
+        context.used.add(Tactic.SPECIALIZATION)
+    else:
+        chosen = [load for load in loads if load.depth > 1 and _can_lead(load)]
+    by = "a producer warp and TMA" if across_roles else "running its load trips ahead"
+    for load in chosen:
+        context.remark("pipeline", f"{load.tile.name} has {load.depth} stages, filled by {by}", load.stmt.at)
+    for loop in find(kernel.body, For):
+        if loop.stages > 1 and not any(load.loop is loop for load in chosen):
+            context.remark("pipeline", "the loop runs serially: none of its loads can run ahead", loop.at, missed=True)
+    layouts = dict(kernel.layouts)
+
+    def visit(block: Block) -> Block:
+        groups: dict[tuple[Stmt, Stmt], list[_Load]] = {}
+        for load in chosen:
+            if load.stmt in block:
+                groups.setdefault((load.first_use, load.last_use), []).append(load)
+        parts = {stmt: [map_blocks(stmt, visit)] for stmt in block}
+        for (first, last), group in groups.items():
+            slots = {load.tile: replace(load.tile) for load in group}
+            layouts.update({slot: layouts[tile] for tile, slot in slots.items() if tile in layouts})
+            ring = Ring(tuple(slots.values()), group[0].depth, across_roles)
+            for stmt in block[block.index(first) : block.index(last) + 1]:
+                parts[stmt] = list(replace_buffers(parts[stmt], slots))
+            for load in group:
+                parts[load.stmt] = []
+            fill = replace_buffers([load.stmt for load in group], slots)
+            parts[group[-1].stmt].append(Produce(ring, fill, at=fill[0].at))
+            parts[first].insert(0, Await(ring, at=first.at))
+            parts[last].append(Release(ring, at=last.at))
+        return tuple(stmt for part in parts.values() for stmt in part)
+
+    return replace(kernel, body=visit(kernel.body), layouts=layouts)
+
+
+def _loads(kernel: Kernel, block: Block, loop: For | None) -> Iterator[_Load]:
+    written = effects(kernel).writes
+    for position, stmt in enumerate(block):
+        touched = effects(stmt)
+        if isinstance(stmt, Copy | Parallel):
+            tile = next(iter(touched.writes), None)
+            sources = {buffer for buffer in touched.reads if buffer.scope is Scope.GLOBAL}
+            if (
+                tile is None
+                or len(touched.writes) > 1
+                or tile.scope is not Scope.SHARED
+                or not sources
+                or sources & written
+            ):
+                continue
+            if not overwrites(stmt, tile) or getattr(stmt, "mode", "sync") != "sync" or contains((stmt,), Instruction):
+                continue
+            rest = block[position + 1 :]
+            span = rest[: next((p for p, later in enumerate(rest) if overwrites(later, tile)), len(rest))]
+            uses = [later for later in span if tile in effects(later).buffers]
+            if (
+                not uses
+                or any(view.base is tile for view in buffers_in(uses))
+                or _may_jump(span[: span.index(uses[-1]) + 1])
+            ):
+                continue
+            if not is_live_after(kernel.body, uses[-1], tile):
+                yield _Load(stmt, tile, uses[0], uses[-1], loop)
+        elif isinstance(stmt, For | If | Loop | Role):
+            for name in stmt.blocks:
+                inner = stmt if isinstance(stmt, For) else loop if isinstance(stmt, If) else None
+                yield from _loads(kernel, getattr(stmt, name), inner)
+
+
+def _may_jump(block: Block) -> bool:
+    return any(
+        isinstance(s, Break | Continue) or (isinstance(s, If) and _may_jump(s.then + s.otherwise)) for s in block
+    )
+
+
+def _can_lead(load: _Load) -> bool:
+    """Whether the load of a later trip can be issued now: nothing that it depends on changes in between."""
+    loop = load.loop
+    assert loop is not None
+    if _may_jump(loop.body) or any(b.scope is Scope.FRAGMENT for b in effects(load.stmt).reads):
+        return False
+    needs = support(project(loop.body, [load.stmt]), [load.stmt])
+    unchanging = (effects(*needs).reads | effects(load.stmt).reads).isdisjoint(effects(loop).writes)
+    return unchanging and all(isinstance(stmt, Let | If) for stmt in walk(needs))
+
+
+def _for_producer(kernel: Kernel, loads: list[_Load], context: Context) -> list[_Load]:
+    """The loads that a producer role should take, or none if the kernel is better off without one."""
+    wanted = context.options.warp_specialization and context.allows(Tactic.SPECIALIZATION) and context.has("tma")
+    if not wanted or not any(gemm.unit == "wgmma" for gemm in find(kernel.body, Gemm)):
+        return []
+    if reason := _role_obstacle(kernel):
+        context.remark("pipeline", f"there is no producer warp: {reason}", kernel.at, missed=True)
+        return []
+    chosen, left_behind = [], 0
+    for load in loads:
+        reason = _tma_obstacle(kernel, load, context)
+        if reason is None:
+            chosen.append(load)
+        elif load.loop and load.loop.stages:
+            context.remark("pipeline", f"{load.tile.name} is not loaded by TMA: {reason}", load.stmt.at, missed=True)
+            left_behind += load.tile.size_bytes if _can_lead(load) else 0
+    streamed = sum(load.tile.size_bytes for load in chosen if load.loop and load.loop.stages)
+    return chosen if streamed > 4 * left_behind else []
+
+
+def _role_obstacle(kernel: Kernel) -> str | None:
+    if kernel.threads % WARPGROUP or not can_afford_producer(kernel):
+        return f"{kernel.threads} threads leave no room for one"
+    for stmt in walk(kernel.body):
+        harmless = isinstance(stmt, Atomic | Shuffle | Vote | WarpBarrier) or (
+            isinstance(stmt, Barrier) and not stmt.threads
+        )
+        by_hand = isinstance(stmt, Instruction) and not harmless
+        if by_hand or isinstance(stmt, Role) or (isinstance(stmt, Copy) and stmt.mode != "sync"):
+            return f"the kernel steers its own threads, at line {stmt.at.line if stmt.at else '?'}"
+    return None
+
+
+def _tma_obstacle(kernel: Kernel, load: _Load, context: Context) -> str | None:
+    copy = load.stmt
+    if not isinstance(copy, Copy) or not copy.allow_tma:
+        return "it is not a plain copy of a region, or asks not to be"
+    if isinstance(reason := boxes(copy.source, copy.target, kernel.layouts, context), str):
+        return reason
+    projection = project(kernel.body, [copy])
+    needs, changing = support(projection, [copy]), effects(kernel).writes
+    reads = effects(*projection).reads
+    if (
+        kernel.thread in effects(*projection).uses
+        or any(buffer.scope is not Scope.LOCAL and buffer in changing for buffer in reads)
+        or not all(isinstance(stmt, Let | Store | If | For | Loop | Break | Continue) for stmt in walk(needs))
+    ):
+        return "its address or its condition depends on what the other warps compute"
+    return None

@@ -1,0 +1,61 @@
+"""Makes each `wgmma` product asynchronous, and waits for it as late as is legal: before what needs it to have ended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.ir.buffers import Region
+from tilewright.ir.program import Kernel
+from tilewright.ir.rings import Await, Produce, Release
+from tilewright.ir.statements import Block, Break, Continue, Role, Stmt
+from tilewright.ir.tiles import Gemm
+from tilewright.ir.traverse import contains, effects, find, transform
+from tilewright.isa.base import Instruction
+from tilewright.isa.tensor_core import WgmmaWait
+from tilewright.passes.context import Context
+from tilewright.passes.rewriting import rewrite_blocks
+
+
+def place_product_waits(kernel: Kernel, context: Context) -> Kernel:
+    by_hand = [gemm for gemm in find(kernel.body, Gemm) if gemm.asynchronous and gemm.unit == "wgmma"]
+
+    def complete(stmt: Stmt) -> Block | None:
+        """The program's own waits may end any of its own products."""
+        if not isinstance(stmt, WgmmaWait) or stmt.retires:
+            return None
+        return (replace(stmt, retires=_operands(by_hand) if not stmt.pending else ()),) if context.has("wgmma") else ()
+
+    return replace(kernel, body=rewrite_blocks(transform(kernel.body, complete), _place))
+
+
+def _operands(gemms: list[Gemm]) -> tuple[Region, ...]:
+    return tuple(dict.fromkeys(region.buffer.whole for gemm in gemms for region in (gemm.a, gemm.b, gemm.c)))
+
+
+def _place(block: Block) -> Iterator[Stmt]:
+    flying: list[Gemm] = []
+    for stmt in (*block, None):
+        ended = max((count for count, gemm in enumerate(flying, 1) if stmt is None or _needs(stmt, gemm)), default=0)
+        if ended:
+            still_flying = {gemm.c.buffer for gemm in flying[ended:]}
+            retired = tuple(region for region in _operands(flying[:ended]) if region.buffer not in still_flying)
+            yield WgmmaWait(len(flying) - ended, retired, at=flying[ended - 1].at)
+            del flying[:ended]
+        if isinstance(stmt, Gemm) and stmt.unit == "wgmma" and not stmt.asynchronous:
+            flying.append(stmt := replace(stmt, asynchronous=True))
+        if stmt is not None:
+            yield stmt
+
+
+def _needs(stmt: Stmt, gemm: Gemm) -> bool:
+    if isinstance(stmt, Await | Produce):
+        return False
+    if isinstance(stmt, Release):
+        return not effects(gemm).reads.isdisjoint(stmt.ring.buffers)
+    if isinstance(stmt, Gemm) and stmt.unit == "wgmma" and not stmt.asynchronous:
+        # Products on one accumulator chain without a wait.
+        return gemm.c.buffer in (stmt.a.buffer, stmt.b.buffer) or stmt.c.buffer is gemm.a.buffer
+    # Any instruction may be a signal to another role, and ptxas wants no product in flight across a jump.
+    opaque = contains((stmt,), Instruction, Gemm, Release, Role, Break, Continue)
+    return opaque or effects(stmt).conflicts_with(effects(gemm))

@@ -1,0 +1,130 @@
+"""Reductions in three steps: within a thread, across a warp's lanes by shuffles, then through shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+from tilewright.ir.arithmetic import ZERO, all_of, apply, cast, equal, less
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.dtypes import INT32
+from tilewright.ir.expr import Const, Expr, Var
+from tilewright.ir.statements import Block, Stmt, Store
+from tilewright.ir.tiles import Combine, Reduce, identity
+from tilewright.ir.traverse import branch
+from tilewright.isa.base import WARP
+from tilewright.isa.warp import Shuffle
+from tilewright.layout import Layout
+from tilewright.layout.digits import places
+from tilewright.passes.rewriting import repeat
+
+
+def reduced_layout(stmt: Reduce, source: Layout) -> Layout:
+    axes = [None if axis == stmt.axis else axis - (axis > stmt.axis) for axis in range(len(source.shape))]
+    return source.with_axes(stmt.target.buffer.static_shape, axes)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Which threads must merge their results: those that differ in these bits of the lane, or in these digits."""
+
+    lane_bits: tuple[int, ...]
+    digits: tuple[tuple[int, int], ...]
+    """Each an extent and a place value in the thread's number."""
+
+    @staticmethod
+    def of(stmt: Reduce | Combine, layouts: Mapping[Buffer, object]) -> Exchange:
+        layout = layouts[stmt.source.buffer if isinstance(stmt, Reduce) else stmt.buffer]
+        assert isinstance(layout, Layout)
+        whole_warps = layout.first_thread % WARP == 0 and layout.thread_count % WARP == 0
+        lane_bits, digits = [], []
+        for (extent, axis, stride), place in places(layout.threads):
+            if (stride and axis == stmt.axis) if isinstance(stmt, Reduce) else not stride:
+                while whole_warps and extent % 2 == 0 and WARP % (2 * place) == 0:
+                    lane_bits.append(place)
+                    extent, place = extent // 2, place * 2
+                digits += [(extent, place)] * (extent > 1)
+        return Exchange(tuple(lane_bits), tuple(digits))
+
+    @property
+    def parts(self) -> int:
+        return prod(extent for extent, _ in self.digits)
+
+    def groups(self, threads: int) -> int:
+        return threads // self.parts >> len(self.lane_bits)
+
+    def position(self, thread: Expr) -> tuple[Expr, Expr]:
+        """Which group of merging threads this one is in, and which part of that group's result its warp has."""
+        part: Expr = ZERO
+        for extent, place in self.digits:
+            part = part * extent + thread // place % extent
+        for extent, place in sorted([*self.digits, *((2, bit) for bit in self.lane_bits)], key=lambda d: -d[1]):
+            thread = thread // (place * extent) * place + thread % place
+        return thread, part
+
+
+def with_scratch(stmt: Reduce | Combine, layouts: Mapping[Buffer, Layout]) -> Stmt:
+    exchange, result = Exchange.of(stmt, layouts), stmt.target.buffer if isinstance(stmt, Reduce) else stmt.buffer
+    if not exchange.digits:
+        return stmt
+    layout = layouts[result]
+    shape = layout.register_count, exchange.groups(layout.thread_count), exchange.parts
+    return replace(stmt, scratch=Buffer.of(f"{result.name}_exchange", shape, result.dtype, Scope.SHARED, stmt.at))
+
+
+def within_thread(stmt: Reduce, layout: Layout, thread: Expr, source: Buffer, result: Buffer) -> Iterator[Stmt]:
+    """Reduces the registers `source`, which hold a fragment of that `layout`, into the registers `result`."""
+    reduced, dtype, at = reduced_layout(stmt, layout), result.dtype, stmt.at
+    neutral = Const(0, dtype) if stmt.magnitudes else identity(stmt.operator, dtype)
+    if stmt.operator == "add" and dtype.is_float:
+        neutral = Const(-0.0, dtype)  # unlike 0.0, adding it changes nothing, so the compiler drops the first addition
+
+    def add(register: Expr) -> Block:
+        element = layout.element(thread, register)
+        value = cast(source.load(register), dtype)
+        kept = [
+            position
+            for axis, position in enumerate(layout.element(ZERO + layout.first_thread, register))
+            if axis != stmt.axis
+        ]
+        total = result.load(reduced.register(kept))
+        update = Store(total, apply(stmt.operator, total, apply("abs", value) if stmt.magnitudes else value), at=at)
+        return branch(less(element[stmt.axis], layout.shape[stmt.axis]), (update,))
+
+    yield from repeat("r", reduced.register_count, lambda r: (Store(result.load(r), neutral, at=at),))
+    yield from repeat("r", layout.register_count, add)
+
+
+def across_threads(
+    stmt: Reduce | Combine, operator: str, exchange: Exchange, thread: Expr, result: Buffer
+) -> tuple[Block, Block]:
+    """What goes before and after the barrier, which is needed only with scratch. `thread` counts within the layout."""
+    count, scratch, at = result.static_shape[0], stmt.scratch, stmt.at
+
+    def shuffles(register: Expr) -> Iterator[Stmt]:
+        own = result.load(register)
+        for bit in exchange.lane_bits:
+            other = Var("other", result.dtype)
+            yield Shuffle(other, "xor", own, Const(bit, INT32), at=at)
+            yield Store(own, apply(operator, own, other), at=at)
+
+    before = repeat("r", count, shuffles)
+    if scratch is None:
+        return before, ()
+    group, part = exchange.position(thread)
+    speaks = all_of(equal(thread // bit % 2, 0) for bit in exchange.lane_bits)
+    before += branch(
+        speaks, repeat("r", count, lambda r: (Store(scratch.load(r, group, part), result.load(r), at=at),))
+    )
+
+    def gather(register: Expr) -> Block:
+        own = result.load(register)
+
+        def add(other: Expr) -> Block:
+            return (Store(own, apply(operator, own, scratch.load(register, group, other)), at=at),)
+
+        start = Store(own, identity(operator, result.dtype), at=at)
+        return (start, *repeat("part", exchange.parts, add, "vectorized" if exchange.parts <= 32 else "serial"))
+
+    return before, repeat("r", count, gather)

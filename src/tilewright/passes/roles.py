@@ -1,0 +1,117 @@
+"""Finds roles: branches on the thread index that hold work for a team.
+
+if tx < 128: T.gemm(...)      ->      with Role(0..128): T.gemm(...)
+else: T.copy(...)                     with Role(128..256): T.copy(...)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.diagnostics import ProgramError
+from tilewright.ir.arithmetic import FALSE, all_of, as_index, cast, nodes, rewriter, with_args
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expr import Expr, Op, Var
+from tilewright.ir.operators import COMPARISONS
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import Block, If, Let, Role, Stmt
+from tilewright.ir.tiles import Parallel
+from tilewright.ir.traverse import branch, map_blocks, walk
+from tilewright.isa.base import WARP, Instruction
+from tilewright.isa.sync import SetRegisters
+from tilewright.isa.warp import Shuffle
+from tilewright.passes.conditions import conjuncts
+from tilewright.passes.enumeration import tables
+
+
+def find_roles(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=tuple(_Finder(kernel.thread).visit(kernel.body, range(kernel.threads))))
+
+
+def _needs_team(block: Block) -> bool:
+    return any(
+        stmt.collective or isinstance(stmt, SetRegisters | Role) or (isinstance(stmt, Instruction) and stmt.waits)
+        for stmt in walk(block)
+    )
+
+
+class _Finder:
+    def __init__(self, thread: Var) -> None:
+        self._thread = thread
+        self._meanings: dict[Expr, Expr] = {}
+        """Variables that are functions of the thread index alone."""
+
+    def visit(self, block: Block, team: range) -> Iterable[Stmt]:
+        for stmt in block:
+            self._learn(stmt)
+            if isinstance(stmt, Role):
+                threads = range(max(team.start, stmt.threads.start), min(team.stop, stmt.threads.stop))
+                yield from self._role(stmt, stmt.body, threads, team)
+            elif isinstance(stmt, If) and _needs_team((stmt,)) and (roles := self._split(stmt, team)) is not None:
+                yield from roles
+            else:
+                yield stmt if isinstance(stmt, Parallel) else map_blocks(stmt, lambda body: self.visit(body, team))
+
+    def _learn(self, stmt: Stmt) -> None:
+        if isinstance(stmt, Let) or (isinstance(stmt, Shuffle) and stmt.kind == "index"):
+            value = self._resolved(stmt.value)
+            if value.variables == {self._thread} and not value.buffers and not value.dtype.is_float:
+                if isinstance(stmt, Let):
+                    self._meanings[stmt.var] = value
+                elif self._is_same_across_warps(value):
+                    self._meanings[stmt.result] = value
+
+    def _is_same_across_warps(self, value: Expr) -> bool:
+        threads = np.arange(self._thread.high + 1)
+        own, first = (tables([as_index(value)], {self._thread: t}) for t in (threads, threads // WARP * WARP))
+        return own is not None and first is not None and bool((own[0] == first[0]).all())
+
+    def _resolved(self, expr: Expr) -> Expr:
+        def rule(node: Expr) -> Expr:
+            if isinstance(node, Op) and node.name in COMPARISONS and node.args[0].dtype.is_integer:
+                return with_args(node, tuple(map(as_index, node.args)))
+            if isinstance(node, Op) and node.name == "cast" and node.dtype is INDEX:
+                return as_index(node.args[0])
+            return cast(self._meanings[node], node.dtype) if node in self._meanings else node
+
+        return rewriter(rule)(expr)
+
+    def _split(self, stmt: If, team: range) -> Block | None:
+        """The branch as roles, if its condition is a test of the thread index, and perhaps of uniform values too."""
+        parts = conjuncts(stmt.condition)
+        on_thread = [part for part in parts if self._thread in nodes(self._resolved(part))]
+        if not on_thread:
+            return None
+        rest = all_of(part for part in parts if part not in on_thread)
+        test = self._resolved(all_of(on_thread))
+        table = tables([test], {self._thread: np.array(team)}) if test.variables <= {self._thread} else None
+        if table is None:
+            if any(inner.collective for inner in walk((stmt,))):
+                raise _not_a_range(stmt)
+            return None
+        chosen = table[0].astype(bool)
+        edges = [0, *(np.flatnonzero(chosen[1:] != chosen[:-1]) + 1).tolist(), len(team)]
+        if len(edges) > 4 or (len(edges) == 4 and (chosen[0] or stmt.otherwise)):
+            if any(inner.collective for inner in walk((stmt,))):
+                raise _not_a_range(stmt)
+            return None
+        result: list[Stmt] = []
+        for start, stop in zip(edges, edges[1:]):
+            body = branch(rest if chosen[start] else FALSE, stmt.then, stmt.otherwise)
+            result += self._role(stmt, body, team[start:stop], team)
+        return tuple(result)
+
+    def _role(self, origin: Stmt, body: Block, threads: range, team: range) -> Block:
+        inner = tuple(self.visit(body, threads)) if threads else ()
+        return inner if threads == team or not inner else (Role(threads, inner, at=origin.at),)
+
+
+def _not_a_range(stmt: If) -> ProgramError:
+    return ProgramError(
+        "tile operations and parallel loops need one contiguous range of threads, which this condition does not select",
+        stmt.at,
+        fix="compare the thread index with constants, as in `if tx < 128:`, or move the operation out of the branch",
+    )

@@ -1,0 +1,37 @@
+"""Gives a ring's buffers a leading dimension of slots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilewright.ir.arithmetic import ONE, index
+from tilewright.ir.buffers import Buffer, Region
+from tilewright.ir.expr import Expr
+from tilewright.ir.program import Kernel
+from tilewright.ir.rings import Produce, Ring
+from tilewright.ir.statements import Block, Stmt
+from tilewright.ir.traverse import find, map_elements, operand_fields, transform
+
+
+def has_producer(kernel: Kernel) -> bool:
+    return any(fill.ring.across_roles for fill in find(kernel.body, Produce))
+
+
+def stacked(ring: Ring) -> dict[Buffer, Buffer]:
+    return {buffer: replace(buffer, shape=(index(ring.depth), *buffer.shape), stacked=True) for buffer in ring.buffers}
+
+
+def in_slot(block: Iterable[Stmt], stacks: Mapping[Buffer, Buffer], slot: Expr) -> Block:
+    def move(value: Any) -> Any:
+        if isinstance(value, Region) and value.buffer in stacks:
+            return Region(stacks[value.buffer], (slot, *value.origin), (ONE, *value.extents))
+        return tuple(map(move, value)) if isinstance(value, tuple) else value
+
+    def rule(stmt: Stmt) -> Stmt:
+        old = {name: getattr(stmt, name) for name in operand_fields(type(stmt))}
+        changes = {name: new for name, value in old.items() if (new := move(value)) != value}
+        return replace(stmt, **changes) if changes else stmt
+
+    return map_elements(transform(block, rule), stacks, lambda e: type(e)(stacks[e.buffer], (slot, *e.args)))

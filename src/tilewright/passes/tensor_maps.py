@@ -1,0 +1,125 @@
+"""When and how TMA can move a region of a global tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+
+from tilewright.ir.arithmetic import ONE, fits, maximum, minimum
+from tilewright.ir.buffers import Buffer, Region, constants, is_static, unflatten
+from tilewright.ir.dtypes import INT32
+from tilewright.ir.expr import Address, Expr
+from tilewright.ir.program import LARGEST_SIZE, TensorMap
+from tilewright.ir.statements import Block, Stmt
+from tilewright.layout import SharedLayout
+from tilewright.passes.context import Context
+from tilewright.passes.rewriting import repeat
+
+LARGEST_BOX_SIDE = 256
+MOST_BOXES = 64
+BOX_ALIGNMENT_BYTES = 128
+
+
+def obstacle(region: Region, context: Context) -> str | None:
+    """Why no tensor map can serve this region of a global tensor."""
+    tensor, size = region.buffer, region.buffer.dtype.bytes
+    if not context.has("tma"):
+        return "it is not available"
+    if tensor.dtype.bits < 8 or not 1 <= len(tensor.shape) <= 5:
+        return f"{tensor.name} has more than five dimensions, or packed elements"
+    if tensor.strides[-1] is not ONE or region.extents[-1] is ONE:
+        return f"the tile is not contiguous in {tensor.name}"
+    if context.alignment_bytes(tensor) < 16:
+        return f"{tensor.name} does not start on a 16-byte boundary"
+    if not all(
+        context.divides(16, stride * size) and context.informed(stride).low > 0 for stride in tensor.strides[:-1]
+    ):
+        return f"the rows of {tensor.name} are not a multiple of 16 bytes apart"
+    if not context.divides(16, region.origin[-1] * size):
+        return f"the tile may start off a 16-byte boundary in {tensor.name}"
+    if any(context.informed(extent).low <= 0 or extent.low > LARGEST_SIZE for extent in tensor.shape):
+        return f"{tensor.name} may be empty, or is too long"
+    return None
+
+
+def tensor_map(tensor: Buffer, box: Mapping[int, int], swizzle_bytes: int) -> TensorMap:
+    """`box` gives the extents that are not 1, by dimension."""
+    strides = tuple(stride * tensor.dtype.bytes for stride in reversed(tensor.strides[:-1]))
+    sides = tuple(box.get(axis, 1) for axis in reversed(range(len(tensor.shape))))
+    return TensorMap(tensor, tensor.shape[::-1], strides, sides, swizzle_bytes)
+
+
+def coordinates(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """Innermost first, and kept from wrapping: what lies far outside the tensor stays outside."""
+    return tuple(i if fits(i, INT32) else maximum(minimum(i, 2**31 - 256), -(2**30)) for i in reversed(indices))
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A copy between a global and a shared region, cut into boxes that lie densely in shared memory."""
+
+    tensor: Region
+    tile: Region
+    sides: tuple[int, ...]
+    """For each of the regions' `axes`."""
+    swizzle_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(constants(self.tile.shape)) * self.tile.buffer.dtype.bytes
+
+    def issue(self, instruction: Callable[[TensorMap, tuple[Expr, ...], Address], Stmt]) -> Block:
+        descriptor = tensor_map(self.tensor.buffer, dict(zip(self.tensor.axes, self.sides)), self.swizzle_bytes)
+        counts = [extent // side for extent, side in zip(constants(self.tile.shape), self.sides)]
+
+        def one(number: Expr) -> Block:
+            offsets = [position * side for position, side in zip(unflatten(number, counts), self.sides)]
+            box = Address(self.tile.buffer, self.tile.indices(offsets))
+            return (instruction(descriptor, coordinates(self.tensor.indices(offsets)), box),)
+
+        return repeat("box", prod(counts), one)
+
+
+def boxes(tensor: Region, tile: Region, layouts: Mapping[Buffer, object], context: Context) -> Boxes | str:
+    """The boxes, or why TMA cannot make this copy."""
+    if reason := obstacle(tensor, context):
+        return reason
+    buffer, size, layout = tile.buffer, tile.buffer.dtype.bytes, layouts.get(tile.buffer.root)
+    if buffer.dtype is not tensor.buffer.dtype:
+        return "the copy converts its elements"
+    if not is_static(tile.shape) or tile.extents[-1] is ONE:
+        return f"the part of {buffer.name} is not a fixed run of its rows"
+    shape, columns = constants(tile.shape), buffer.static_shape[-1]
+    has_rows = len(tile.extents) > 1 and tile.extents[-2] is not ONE
+    if isinstance(layout, SharedLayout):
+        width, swizzle, row_unit = layout.swizzle_bytes // size, layout.swizzle_bytes, 8
+        whole_panels = shape[-1] % width == 0 and context.divides(width, tile.origin[-1])
+        same_tiles = len(buffer.shape) > 1 and (layout.rows, layout.row_bytes) == (
+            buffer.static_shape[-2],
+            columns * size,
+        )
+        if not (
+            whole_panels and same_tiles and has_rows and shape[-2] % 8 == 0 and context.divides(8, tile.origin[-2])
+        ):
+            return f"the part of {buffer.name} is not made of whole swizzled panels"
+    else:
+        width, swizzle, row_unit = _side(shape[-1], 1), 0, 1
+        has_rows = has_rows and width == columns
+    height = _side(shape[-2], row_unit) if has_rows else 1
+    sides = (*(1,) * (len(shape) - 2), height, width)[-len(shape) :]
+    count = prod(shape) // (height * width)
+    if not swizzle:
+        steps = [buffer.strides[axis] * side for axis, side, extent in zip(tile.axes, sides, shape) if side < extent]
+        starts = [
+            buffer.offset(tile.origin),
+            *steps,
+            *[ONE * (buffer.size_bytes // size)] * (count == 1 and tile.is_whole),
+        ]
+        if width * size % 16 or not all(context.divides(BOX_ALIGNMENT_BYTES, start * size) for start in starts):
+            return f"the rows of {buffer.name} are not aligned as its boxes need"
+    return Boxes(tensor, tile, sides, swizzle) if count <= MOST_BOXES else "it would take too many boxes"
+
+
+def _side(extent: int, unit: int) -> int:
+    return max(side for side in range(unit, min(extent, LARGEST_BOX_SIDE) + 1, unit) if extent % side == 0)

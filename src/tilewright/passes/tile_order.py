@@ -1,0 +1,149 @@
+"""Chooses the order in which a grid's blocks run, and lets a warp-specialised kernel's blocks take several tiles each.
+
+Where the streamed tiles are shared both along rows and along columns of the grid, blocks go in bands, so that those
+running together find their operands in L2. Where trip counts grow along an axis, the longest go first, within groups
+whose operands fit L2. A persistent block's rings keep turning, so the next tile loads while this one is stored.
+
+Legal when blocks are independent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import log2, sqrt
+
+from tilewright.ir.arithmetic import ceildiv, maximum, minimum, product, substitute
+from tilewright.ir.buffers import Scope, unflatten
+from tilewright.ir.expr import Const, Expr, Var
+from tilewright.ir.program import SM_COUNT, Kernel
+from tilewright.ir.rings import Produce
+from tilewright.ir.statements import For, If, Let, Store
+from tilewright.ir.traverse import buffers_in, contains, effects, expressions, find, walk
+from tilewright.passes.context import Context, Tactic
+from tilewright.passes.independence import blocks_are_independent
+from tilewright.passes.slots import has_producer
+
+BLOCKS_PER_SM = Var("blocks_per_sm", low=1, high=32)
+"""Stands in a persistent grid until shared memory is packed, which decides it."""
+
+TYPICAL_WAVE = 128
+L2_SHARE_BYTES = 16 * 2**20
+TYPICAL_SIZE = 4096
+
+
+def order_tiles(kernel: Kernel, context: Context) -> Kernel:
+    loops = [loop for loop in find(kernel.body, For) if loop.stages and contains(loop.body, Produce)]
+    total = product(maximum(extent, 0) for extent in kernel.grid)
+    if not (loops or kernel.band) or total.high <= 1 or total.low >= 2**31 or not blocks_are_independent(kernel):
+        return kernel
+    axes = [axis for axis, extent in enumerate(kernel.grid) if extent.high > 1]
+    uneven = [loop for loop in loops if _block_axes(kernel, _controls(loop))]
+    tile = Var.below("tile", minimum(total, 2**31 - 1))
+    positions = _longest_first(kernel, uneven, axes, tile, context) or _in_bands(kernel, loops, axes, tile, context)
+    persistent = has_producer(kernel) and context.allows(Tactic.PERSISTENCE)
+    if positions is None and not persistent:
+        return kernel
+    positions = positions or _unflatten(kernel, axes, tile)
+    body = (
+        *(Let(var, positions.get(axis, Const(0)), at=kernel.at) for axis, var in enumerate(kernel.block_indices)),
+        *kernel.body,
+    )
+    if not persistent:
+        return replace(kernel, grid=(total,), block_indices=(tile,), body=body)
+
+    context.used.add(Tactic.PERSISTENCE)
+    how = "draw their tiles from a counter" if uneven else "take several tiles each"
+    context.remark("schedule", f"blocks are persistent, and {how}", kernel.at)
+    resident = SM_COUNT * BLOCKS_PER_SM
+    # With equal tiles, blocks beyond those needed for the same number of rounds would only share the power budget.
+    blocks = (
+        minimum(total, resident) if uneven else minimum(ceildiv(total, maximum(ceildiv(total, resident), 1)), resident)
+    )
+    block = Var.below("block", blocks)
+    rounds = ceildiv(total - block, maximum(blocks, 1))
+    turn = Var.below("round", minimum(rounds, 2**31 - 1))
+    variables = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.LOCAL and not buffer.shape]
+    resets = [Store(variable.load(), Const(0, variable.dtype), at=kernel.at) for variable in variables]
+    steps = (Let(tile, block + turn * blocks, at=kernel.at), *resets, *body)
+    loop = For(turn, rounds, steps, "tiles", tickets=total if uneven else None, at=kernel.at)
+    return replace(kernel, grid=(blocks,), block_indices=(block,), body=(loop,))
+
+
+def _controls(loop: For) -> list[Expr]:
+    """What decides how much a pipelined loop loads."""
+    return [loop.extent, *(stmt.condition for stmt in find(loop.body, If) if contains((stmt,), Produce))]
+
+
+def _block_axes(kernel: Kernel, exprs: Sequence[Expr]) -> set[int]:
+    """The grid's axes that the expressions depend on, through any names and variables."""
+    symbols = {symbol for expr in exprs for symbol in (*expr.variables, *expr.buffers)}
+    for stmt in reversed(list(walk(kernel.body))):
+        if isinstance(stmt, Let | Store) and (stmt.var if isinstance(stmt, Let) else stmt.target.buffer) in symbols:
+            symbols.update(stmt.value.variables, (b for b in stmt.value.buffers if b.scope is Scope.LOCAL))
+    return {axis for axis, var in enumerate(kernel.block_indices) if var in symbols}
+
+
+def _unflatten(kernel: Kernel, axes: Sequence[int], number: Expr) -> dict[int, Expr]:
+    """The first axis runs fastest, as in a grid."""
+    extents = [maximum(kernel.grid[axis], 1) for axis in reversed(axes)]
+    return dict(zip(reversed(axes), unflatten(number, extents)))
+
+
+def _banded(number: Expr, width: Expr, height: Expr, band: Expr | int) -> tuple[Expr, Expr]:
+    """The (x, y) of a tile, going down `band` rows at a time and then across."""
+    width = maximum(width, 1)
+    top, within = number // (width * band) * band, number % (width * band)
+    rows = band if (height % band).high == 0 else maximum(minimum(height - top, band), 1)
+    return within // rows, top + within % rows
+
+
+def _typical(expr: Expr, values: dict[Var, int]) -> int | None:
+    chosen = {var: Const(values.get(var, min(var.high, TYPICAL_SIZE)), var.dtype) for var in expr.variables}
+    result = substitute(expr, chosen)
+    return result.low if result.low == result.high else None
+
+
+def _streamed_bytes(loop: For) -> int:
+    return sum(buffer.size_bytes for fill in find(loop.body, Produce) for buffer in fill.ring.buffers)
+
+
+def _longest_first(
+    kernel: Kernel, loops: list[For], axes: list[int], tile: Var, context: Context
+) -> dict[int, Expr] | None:
+    for loop, axis in ((loop, axis) for loop in loops for axis in axes):
+        var, at_origin = kernel.block_indices[axis], dict.fromkeys(kernel.block_indices, 0)
+        last = (_typical(kernel.grid[axis], {}) or 1) - 1
+        near, far = (_typical(loop.extent, at_origin | {var: value}) for value in (0, last))
+        if near is None or far is None or near == far:
+            continue
+        others = [other for other in axes if other != axis]
+        group = 2 ** int(log2(max(L2_SHARE_BYTES // max(_streamed_bytes(loop) * max(near, far), 1), 1)))
+        x, y = _banded(tile, kernel.grid[axis], product(kernel.grid[other] for other in others), group)
+        context.remark("schedule", "the tiles with the most trips go first", kernel.at)
+        return {axis: kernel.grid[axis] - 1 - x if far > near else x} | _unflatten(kernel, others, y)
+    return None
+
+
+def _in_bands(kernel: Kernel, loops: list[For], axes: list[int], tile: Var, context: Context) -> dict[int, Expr] | None:
+    if len(axes) < 2:
+        return None
+    # For each axis: the bytes that a trip loads anew when that index changes, while another stays the same.
+    fresh = dict.fromkeys(axes[:2], 0)
+    for load in (stmt for loop in loops for fill in find(loop.body, Produce) for stmt in fill.body):
+        exprs = [expr for stmt in walk((load,)) for expr in expressions(stmt)]
+        if len(used := _block_axes(kernel, exprs) & fresh.keys()) == 1:
+            fresh[used.pop()] += sum(buffer.size_bytes for buffer in effects(load).writes)
+    across, down = axes[:2]
+    if all(fresh.values()):
+        band = 2 ** round(log2(sqrt(TYPICAL_WAVE * fresh[across] / fresh[down])) - 0.01)
+    elif kernel.band:
+        band = kernel.band[1]
+        across, down = (across, down) if kernel.band[0] == "row" else (down, across)
+    else:
+        return None
+    band = max(min(band, kernel.grid[down].high), 1)
+    context.remark("schedule", f"blocks go in bands of {band}, to share operands in L2", kernel.at)
+    plane = maximum(kernel.grid[across] * kernel.grid[down], 1)
+    x, y = _banded(tile % plane if axes[2:] else tile, kernel.grid[across], kernel.grid[down], band)
+    return {across: x, down: y} | _unflatten(kernel, axes[2:], tile // plane)

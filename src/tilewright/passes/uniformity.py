@@ -1,0 +1,51 @@
+"""Which values may differ between the threads of a block."""
+
+from __future__ import annotations
+
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.expr import Expr, Var
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
+from tilewright.ir.tiles import Parallel
+from tilewright.ir.traverse import bound_by, buffer_of, children, expressions
+
+
+class Uniformity:
+    """Memory other than local arrays looks the same to all threads, so a load from it varies only with its index."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._varying: set[Var | Buffer | Stmt] = {kernel.thread}
+        known = 0
+        while known != len(self._varying):
+            known = len(self._varying)
+            self._visit(kernel.body, divergent=False, loop=None, split_in_loop=False)
+
+    def varies(self, *exprs: Expr) -> bool:
+        return any(
+            not self._varying.isdisjoint(expr.variables) or any(buffer.root in self._varying for buffer in expr.buffers)
+            for expr in exprs
+        )
+
+    def diverges(self, stmt: Stmt) -> bool:
+        """Whether threads that reach the statement together may take different paths through it."""
+        if isinstance(stmt, If):
+            return self.varies(stmt.condition)
+        return stmt in self._varying or (isinstance(stmt, For) and self.varies(stmt.extent))
+
+    def _visit(self, block: Block, divergent: bool, loop: Stmt | None, split_in_loop: bool) -> None:
+        for stmt in block:
+            own = isinstance(stmt, Parallel) or self.varies(*expressions(stmt))
+            if isinstance(stmt, Break | Continue) and split_in_loop and loop is not None:
+                self._varying.add(loop)
+            if own or not isinstance(stmt, Let | For):
+                self._varying.update(bound_by(stmt))
+            if own or divergent or not isinstance(stmt, Store):
+                written = (buffer_of(operand).root for operand in stmt.written_operands())
+                self._varying.update(buffer for buffer in written if buffer.scope is Scope.LOCAL)
+            splits = isinstance(stmt, Parallel) or self.diverges(stmt)
+            if isinstance(stmt, For | Loop):
+                self._visit(stmt.body, divergent or splits, stmt, split_in_loop=False)
+            elif stmt.blocks:
+                # A role's threads agree among themselves, which is what matters wherever they alone look.
+                splits = splits and not isinstance(stmt, Role)
+                self._visit(children(stmt), divergent or splits, loop, split_in_loop or splits)
