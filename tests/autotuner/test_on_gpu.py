@@ -19,9 +19,8 @@ def test_candidates_that_fault_hang_or_are_wrong_lose_and_the_gpu_survives(caplo
                 if flaw == "faults":
                     T.device_assert(src[0] > 5)
                 if flaw == "hangs":
-                    if block == 0:
-                        for _ in T.serial(2**24):  # some seconds, so that even a failed test frees the GPU
-                            T.atomic_add(dst[T.int32(T.atomic_add(dst[0], 0.0, return_prev=True) > 1e30)], 0.0)
+                    for _ in T.serial(T.if_then_else(block == 0, 2**24, 0)):  # not for ever, in case the test fails
+                        T.atomic_add(dst[T.int32(T.atomic_add(dst[0], 0.0, return_prev=True) > 1e30)], 0.0)
                 for i in T.Parallel(threads * 4):
                     dst[block * threads * 4 + i] = src[block * threads * 4 + i] * (3 if flaw == "is wrong" else 2)
 

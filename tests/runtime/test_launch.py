@@ -86,6 +86,17 @@ def test_each_call_gets_exactly_the_variant_that_its_arguments_allow(cuda):
     assert kernel.asked == [(both, (1, d)) for d in (16, 8, 2, 1)] + [((1,), (1, 16)), (both, (1, 0))]
 
 
+def test_calls_that_alternate_between_variants_and_devices_all_stay_fast(cuda, monkeypatch):
+    kernel = copy_rows()
+    calls = [(cuda.zeros(3, columns, device=device),) * 2 for columns, device in ((32, 0), (7, 0), (32, 1))]
+    first = [twice(cuda, kernel, *call)[0] for call in calls]
+    cuda.gpu.clear()
+    monkeypatch.delattr(binding, "check")
+    for call in calls:
+        kernel(*call)
+    assert cuda.gpu.launches == first
+
+
 def test_strides_bind_sizes_and_do_not_matter_along_an_extent_of_one(cuda):
     rows, pitch = size("rows"), size("pitch")
     a, b = tensor("a", (rows, 4), strides=(pitch, 1)), tensor("b", (rows + 1, 4), strides=(4, 1))

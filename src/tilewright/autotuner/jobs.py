@@ -22,7 +22,8 @@ def run_all(jobs: Sequence[Callable[[], Any]], workers: int, timeout: float) -> 
     executor's queue does not count. The threads are daemons: one stuck in foreign code cannot keep the process alive.
     """
     finished: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-    waiting, running = list(enumerate(jobs))[::-1], {}
+    waiting = list(enumerate(jobs))[::-1]
+    running: dict[int, threading.Thread] = {}
 
     def work(number: int, job: Callable[[], Any]) -> None:
         try:

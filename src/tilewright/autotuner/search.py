@@ -250,9 +250,9 @@ class Search:
                 return glimpse
         return self._bench(candidate, None)
 
-    def _bench(self, candidate: _Candidate, function: Callable[..., Any] | None, **counts: Any) -> float:
+    def _bench(self, candidate: _Candidate, function: Callable[..., Any] | None, **options: Any) -> float:
         settings, profiler = self._settings, candidate.kernel.get_profiler()
-        options = {"input_tensors": profiler._expendable(candidate.inputs), "backend": settings.backend} | counts
+        options.update(input_tensors=profiler._expendable(candidate.inputs), backend=settings.backend)
         with targets.made_current(candidate.device):
             return profiler.do_bench(function, settings.warmup, settings.rep, return_mode="median", **options)
 

@@ -81,7 +81,7 @@ def _search(function: JITFunction, configs: list[Config], arguments: Config, set
     return Search(function.__name__, configs, make, settings).run()
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> object:
     """What a run-time argument may say about the best configuration."""
     if arrays.is_instance(value, "torch", "Tensor"):
         return value.shape, value.stride(), value.dtype, value.get_device()

@@ -101,7 +101,12 @@ class JITFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_traced():
             return torch_op.call_function(self, args, kwargs)
-        return self._call(*args, **kwargs)
+        try:
+            return self._call(*args, **kwargs)
+        except TypeError:
+            if self._eager:  # where Python itself refused the arguments, say why in the user's terms
+                self._by_name(args, kwargs)
+            raise
 
     def __repr__(self) -> str:
         return f"<{'eager' if self._eager else 'lazy'} jit function {self.__name__}>"

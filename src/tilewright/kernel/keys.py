@@ -26,7 +26,7 @@ class _Itself:
 
 def freeze(value: Any) -> Hashable:
     """A key that is equal for values that trace alike. Containers go by content; 1, 1.0 and True differ."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or kind is str or value is None:
         return value
     if isinstance(value, float):

@@ -153,7 +153,8 @@ def _fake_outputs(signature: Signature, args: Sequence[Any]) -> Any:
     """Sizes may be symbolic here, so formulas run as Python, whose operators carry them through."""
     import torch
 
-    tensors, entries = plan.tensors(signature), {}
+    tensors = plan.tensors(signature)
+    entries: dict[str, plan.Formula] = {}
     values: dict[str, Any] = {"operate": formulas.operate, "min": torch.sym_min, "max": torch.sym_max}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     for position, value in zip(plan.inputs(signature), args):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -230,7 +229,7 @@ def _check_layout(
                 raise refuse(signature, f"{name} needs {what} {needs}, but got {got}{unpacked}")
 
     compare("shape", tensor["shape"], shape, range(len(shape)))
-    moving = [axis for axis, extent in enumerate(array.shape) if extent > 1 and math.prod(shape)]
+    moving = [axis for axis, extent in enumerate(array.shape) if extent > 1 and 0 not in shape]
     if tensor["strides"] is not None:
         compare("strides", tensor["strides"], strides, moving)
         return

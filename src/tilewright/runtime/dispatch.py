@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -45,7 +46,7 @@ def device_of(call: Call) -> int:
 
 
 class Dispatcher:
-    """`entry(args)` makes a call. It is the generated function of the last variant used, which falls back on the rest.
+    """`entry(args)` makes a call. It is a chain of generated functions, one for each variant met, newest first.
 
     `variant` gives the plan and the cubin for a device and some guards; `on_host` makes a call with host arrays.
     """
@@ -58,7 +59,8 @@ class Dispatcher:
     ) -> None:
         self.signature, self._variant, self._on_host = signature, variant, on_host
         self._launchers: dict[object, Launcher] = {}
-        self._shortcuts: dict[object, shortcut.Entry] = {}
+        self._chained: set[object] = set()
+        self._lock = threading.Lock()
         self.entry: shortcut.Entry = self._call
 
     def launcher(self, device: driver.Device, guards: Guards) -> Launcher:
@@ -80,9 +82,10 @@ class Dispatcher:
         launcher, framework = route
         if isinstance(framework, Torch) and {array.framework for array in call.arrays.values()} == {"torch"}:
             key = (launcher, *((position, array.dtype) for position, array in call.arrays.items()))
-            if key not in self._shortcuts:
-                self._shortcuts[key] = shortcut.checked_entry(launcher, call, framework, self._call)
-            self.entry = self._shortcuts[key]
+            with self._lock:
+                if key not in self._chained:
+                    self.entry = shortcut.checked_entry(launcher, call, framework, self.entry)
+                    self._chained.add(key)
         result = self._allocate(call, framework)
         _run(launcher, framework, call)
         return result

@@ -173,8 +173,8 @@ class Launcher:
             "sm_count": device.sm_count,
             "counters": self.counters and self.counters.addresses,
         }
-        counts = {"p": signature["params"], "n": signature["sizes"], "w": variant["scratch_bytes"]}
-        self._symbols = [f"{letter}{number}" for letter, items in counts.items() for number in range(len(items))]
+        counts = {"p": len(signature["params"]), "n": len(signature["sizes"]), "w": len(variant["scratch_bytes"])}
+        self._symbols = [f"{letter}{number}" for letter, count in counts.items() for number in range(count)]
         self.lines = self._plan_lines(self._issue)
         self._run = define("run", ", ".join(("stream", *self._symbols)), self.lines, self.namespace)
 
