@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from tilewright.ir.program import Program as _Program
 from tilewright.language import dtypes, scalars, synchronisation
 from tilewright.language.atomics import (
     atomic_add,
@@ -182,6 +181,7 @@ from tilewright.language.memory import (
     view,
 )
 from tilewright.language.options import PassConfigKey, annotate_compile_flags, annotate_pass_configs
+from tilewright.language.prim_funcs import PrimFunc, func_attr
 from tilewright.language.products import GemmWarpPolicy, dp4a, gemm, wgmma_gemm
 from tilewright.language.programs import macro, prim_func
 from tilewright.language.randomness import rng_init, rng_rand, rng_rand_float
@@ -269,7 +269,6 @@ Min = min
 Max = max
 fabs = abs
 PrimExpr = scalars.Scalar
-PrimFunc = _Program
 
 # Hints that change nothing.
 no_set_max_nreg = synchronisation.register_hint
@@ -297,7 +296,8 @@ __all__ = [  # noqa: RUF022
     "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dtypes", "dynamic", "empty", "erf", "evaluate", "exp",
     "exp10", "exp2", "expm1", "fabs", "fence_proxy_async", "fill", "finalize_reducer", "float", "float16",
     "float16x2", "float32", "float32x2", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e5m2",
-    "floor", "floordiv", "floormod", "fma", "fmod", "gemm", "gemm_v1", "get_block_binding", "get_block_bindings",
+    "floor", "floordiv", "floormod", "fma", "fmod", "func_attr",
+    "gemm", "gemm_v1", "get_block_binding", "get_block_bindings",
     "get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_warp_group_idx",
     "get_warp_idx", "grid", "half", "handle", "ieee_add", "ieee_fdiv", "ieee_fsqrt", "ieee_mul", "ieee_sub",
     "if_then_else", "im2col", "import_source", "inc_max_nreg", "index_to_coordinates", "infinity", "int", "int16",

@@ -12,10 +12,10 @@ from typing import Any, TypeVar, cast
 from tilewright.diagnostics import Position, ProgramError
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Var
-from tilewright.ir.program import Program
 from tilewright.language import dtypes
 from tilewright.language.builder import Builder, building, error
 from tilewright.language.declarations import Pointer, declare
+from tilewright.language.prim_funcs import PrimFunc
 from tilewright.language.tracing.names import Names
 from tilewright.language.tracing.source import definition, surroundings
 from tilewright.language.tracing.statements import InlineFunction, Tracer, blaming_user
@@ -64,12 +64,12 @@ def annotation_of(function: FunctionType, name: str, around: Mapping[str, Any]) 
     return annotation
 
 
-def finish(builder: Builder, params: Sequence[Buffer | Var | Pointer], outputs: Sequence[int] = ()) -> Program:
+def finish(builder: Builder, params: Sequence[Buffer | Var | Pointer], outputs: Sequence[int] = ()) -> PrimFunc:
     assert builder.node is not None
     at = Position(builder.file, builder.node.lineno)
     body = builder.close()
     resolved = tuple(_pointee(param) if isinstance(param, Pointer) else param for param in params)
-    program = Program(
+    program = PrimFunc(
         builder.name, resolved, body, tuple(outputs), tuple(builder.scratch), options=builder.options, at=at
     )
     known = {*program.sizes, *resolved}

@@ -1,5 +1,7 @@
 """The older name of `tirx`."""
 
-from .tirx import Cast, Max, Min, PrimExpr, Select, const, reinterpret
+from . import tirx
+from .tirx import *  # noqa: F403
+from .tirx import __all__ as __all__
 
-__all__ = ["Cast", "Max", "Min", "PrimExpr", "Select", "const", "reinterpret"]
+__path__ = tirx.__path__
