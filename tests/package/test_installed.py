@@ -1,0 +1,71 @@
+"""The package as its users get it."""
+
+import json
+import shutil
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tilewright import cuda
+
+pytestmark = pytest.mark.package
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_wheel_is_small_pure_typed_and_whole(wheel):
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert wheel.name.endswith("-py3-none-any.whl") and wheel.stat().st_size < 1_000_000
+    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"tilewright"}
+    sources = (file for file in (ROOT / "src").rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+    assert {str(file.relative_to(ROOT / "src")) for file in sources} | {"tilewright/py.typed"} <= names
+
+
+def test_the_sdist_holds_the_project_and_nothing_that_lies_beside_it(dist):
+    (sdist,) = dist.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        tops = {Path(name).parts[1] for name in archive.getnames()}
+    assert {"src", "tests", "examples", "docs", "Makefile", "LICENSE"} <= tops
+    assert {top for top in tops if top.startswith(".")} <= {".gitignore"}
+
+
+def check_every_architecture(place, major):
+    script, examples = Path(__file__).with_name("compile_examples.py"), place.folder / "examples"
+    built = list(map(json.loads, place.run("python", script, PYTHONPATH=str(examples)).splitlines()))
+    (release,) = {tuple(each["release"]) for each in built}
+    assert release[0] == major and all(Path(each["compiler"]).is_relative_to(place.folder) for each in built)
+    wanted = [name for name in cuda.supported_capabilities(release) if float(name) >= 7.5]
+    assert [each["capability"] for each in built] == [name for name in wanted for _ in range(3)]
+    for each in built:
+        uses, capability = set(each["instructions"]), each["capability"]
+        assert each["is_elf"]
+        if each["example"] == "solver":
+            assert uses == {"ld.acquire.gpu"}
+        elif capability == "9.0" and major >= 12:
+            assert uses == {"wgmma.mma_async", "cp.async.bulk"}
+        else:
+            assert "mma.sync" in uses and any("mma.sync" in remark for remark in each["remarks"])
+            assert any(name.startswith("cp.async") for name in uses) == (capability != "7.5")
+
+
+@pytest.mark.parametrize(("python", "major"), [("3.10", 11), (None, 12), ("3.13", 13)])
+def test_the_wheel_beside_each_nvrtc(environment, wheel, python, major):
+    place = environment(python)
+    place.install(f"{wheel}[cu{major}]")
+    examples = shutil.copytree(ROOT / "examples", place.folder / "examples")
+    assert place.run("python", "-c", "import tilewright; print(tilewright.__file__)").startswith(str(place.folder))
+    assert f"nvrtc {major}." in place.run("tilewright", "doctor")
+    check_every_architecture(place, major)
+    if python:
+        assert place.run("python", examples / "demo.py", "--cpu").count("a cubin of") == 4
+
+
+@pytest.mark.parametrize("python", ["3.10", "3.13"])
+def test_from_a_git_url(environment, python):
+    place = environment(python)
+    clone = place.clone()
+    place.install(f"git+{clone.as_uri()}", "nvidia-cuda-nvrtc-cu11")  # the smallest NVRTC
+    shutil.rmtree(clone / "src")
+    assert place.run("python", clone / "examples/demo.py", "--cpu").count("a cubin of") == 4
