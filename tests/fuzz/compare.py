@@ -1,0 +1,154 @@
+"""Runs one program in every way, and says where the results first part."""
+
+import functools
+import os
+import re
+import traceback
+import warnings
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import tilewright
+from tests.support.modes import AS_WRITTEN, ON_GPU
+from tilewright import codegen, passes
+from tilewright.cuda.architecture import architecture
+from tilewright.diagnostics import InternalError, TilewrightWarning
+from tilewright.ir.statements import For
+from tilewright.ir.traverse import contains, find
+from tilewright.isa.tensor_core import Wgmma
+from tilewright.isa.tma import TensorLoad, TensorStore
+from tilewright.passes.pack_shared import SharedMemoryExceeded
+from tilewright.runtime import binding, host, planning
+
+ARCHITECTURES = ("sm_80", "sm_90a")
+TIMINGS = ("late", "early")
+FEATURES = ("wgmma", "TMA", "multi-stage rings", "persistent blocks")
+
+
+class Disagreement(Exception):
+    """`way` is how the program was being run, and `cause` is the same for failures that are probably one fault."""
+
+    def __init__(self, way, cause, detail):
+        super().__init__(f"{way}: {detail}")
+        self.way, self.cause = way, cause
+
+
+@contextmanager
+def _running(way):
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", TilewrightWarning)
+            warnings.filterwarnings("ignore", "this access is out of bounds every time")  # masks may leave only edges
+            yield
+    except (Disagreement, SharedMemoryExceeded):
+        raise
+    except Exception as error:
+        root = error.__cause__ if isinstance(error, InternalError) and error.__cause__ else error
+        frame = traceback.extract_tb(root.__traceback__)[-1]
+        message = re.sub(r"\[.*?\]|\(.*?\)|\S*\d\S*", "_", getattr(root, "message", str(root)).partition("\n")[0])
+        place = "" if isinstance(root, tilewright.TilewrightError) else f" in {Path(frame.filename).stem}.{frame.name}"
+        raise Disagreement(way, f"{type(root).__name__}{place}: {message[:110]}", error) from error
+
+
+@dataclass
+class Trial:
+    """A script, loaded and run as written."""
+
+    script: object
+    reached: set = field(default_factory=set)
+
+    def __post_init__(self):
+        with _running("as written"):
+            names = self.script.load()
+            self.arguments = names["arguments"]
+            self.kernel = tilewright.compile(names["program"], pass_configs=names["PASS_CONFIGS"])
+            self.expected = self.arguments()
+            AS_WRITTEN.run(self.kernel, *self.expected)
+        self._signature = planning.signature_of(self.kernel.prim_func)
+
+    def lowerings(self, arch, observe=None):
+        """From the most ambitious on. A build falls back on the later ones when registers spill."""
+        prepared = passes.prepare(self.kernel.prim_func)
+        facts = planning.facts_of(prepared, binding.check(self._signature, self.expected).guards)
+        return passes.lowerings(prepared, architecture(arch), facts, observe)
+
+    def run(self, program, arch, timing, way):
+        """Runs a lowered or partly lowered form of the program, and compares."""
+        found = self.arguments()
+        with _running(way), mock.patch.dict(os.environ, TILEWRIGHT_SIMULATE=arch, TILEWRIGHT_SIMULATE_TIMING=timing):
+            host.bind(self._signature, binding.check(self._signature, found), lambda _: program)()
+        self._compare(found, way)
+
+    def simulate(self, arch, fallback=0):
+        """Checks the first lowering, and if `fallback` is not 0 one of the plainer ones too."""
+        with _running(arch):
+            lowerings = self.lowerings(arch)
+            first = next(lowerings)
+            codegen.generate(first, architecture(arch))
+        self.reached |= _features(first)
+        for timing in TIMINGS:
+            self.run(first, arch, timing, arch)
+        with _running(way := f"{arch} fallback"):
+            plainer = list(lowerings) if fallback else []
+        if plainer:
+            self.run(plainer[fallback % len(plainer)], arch, TIMINGS[0], way)
+
+    def compile(self, arch):
+        with _running(way := f"{arch} compiled"):
+            self.kernel.cubin(arch)
+            if flaws := [r.message for r in self.kernel.remarks(arch) if "serialised wgmma" in r.message]:
+                raise Disagreement(way, "ptxas serialises wgmma", flaws[0])
+
+    def run_on_gpu(self):
+        for mode in ON_GPU:
+            found = self.arguments()
+            with _running(mode.name):
+                mode.run(self.kernel, *found)
+            self._compare(found, mode.name)
+        with _running("sm_90a"):
+            self.reached |= _features(next(self.lowerings("sm_90a")))
+
+    def blame(self, arch):
+        """The first pass whose output runs differently, and how; or `None` if the last one's is right."""
+        stages = []
+        next(self.lowerings(arch, lambda name, program: stages.append((name, program))))
+        for name, program in stages:
+            try:
+                self.run(program, arch, TIMINGS[0], f"after {name}")
+            except Disagreement as error:
+                return error
+        return None
+
+    def _compare(self, found, way):
+        for param, got, wanted in zip(self.kernel.params, found, self.expected):
+            got, wanted = np.asarray(got).astype("f8"), np.asarray(wanted).astype("f8")
+            if len(wrong := np.argwhere(got != wanted)):
+                first = tuple(map(int, wrong[0]))
+                detail = (
+                    f"{param.name}{list(first)} is {got[first]}, not {wanted[first]}; {len(wrong)} of {got.size} differ"
+                )
+                raise Disagreement(way, "wrong values", detail)
+
+
+def _features(lowered):
+    stages = [re.search(r"has (\d+) stages", remark.message) for remark in lowered.remarks]
+    found = (
+        contains(lowered.body, Wgmma),
+        contains(lowered.body, TensorLoad, TensorStore),
+        any(match and int(match[1]) > 1 for match in stages),
+        any(loop.kind == "tiles" for loop in find(lowered.body, For)),
+    )
+    return {feature for feature, present in zip(FEATURES, found) if present}
+
+
+def ways(trial, fallback=0, simulated=True, compiled=False, gpu=False):
+    """The checks to make, by the prefix of the `way` that each reports."""
+    found = {}
+    for arch in ARCHITECTURES:
+        found |= {arch: functools.partial(trial.simulate, arch, fallback)} if simulated else {}
+        found |= {f"{arch} compiled": functools.partial(trial.compile, arch)} if compiled else {}
+    return found | ({"gpu": trial.run_on_gpu} if gpu else {})

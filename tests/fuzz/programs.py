@@ -1,0 +1,55 @@
+"""Whole programs: from a seed, or as a Hypothesis strategy."""
+
+import random
+
+from hypothesis import strategies as st
+
+from tests.fuzz import control
+from tests.fuzz.draft import Counter, Draft
+from tests.fuzz.script import Script
+from tilewright.interpreter.host import MULTIPROCESSORS
+
+_ODD_EXTENTS = (16, 8, 32, 64, 1, 2, 3, 5, 7, 12, 17, 24, 33, 40, 48, 65, 96, 100)
+_TIDY_EXTENTS = (32, 16, 64, 64, 32, 48, 96, 128)
+_CONFIGS = {"tl.enable_fast_math": 25, "tl.disable_warp_specialized": 6, "tl.disable_tma_lower": 3}
+
+
+def write(rng, multiprocessors=MULTIPROCESSORS):
+    """Some grids have more blocks than `multiprocessors` can hold at once, so that persistent blocks take several."""
+    d = Draft(rng, 128, _TIDY_EXTENTS)
+    d.tidy = d.chance(50)
+    if d.tidy:
+        d.threads = d.weighted({128: 10, 256: 5, 384: 1})
+        core = d.weighted({control.tiled_product: 12, control.attention: 6, control.loop: 1})
+    else:
+        d.threads = d.pick(128, 32, 64, 128, 256, 96, 160, 192, 512, 1, 20, 48, 100)
+        d.extents = [d.pick(*_ODD_EXTENTS) for _ in range(3)]
+        core = d.weighted({None: 12, control.tiled_product: 3, control.attention: 1, control.loop: 3})
+    grid = _grid(d, multiprocessors)
+    d.counters = [Counter(name, count) for name, count in zip(("bx", "by", "bz"), grid)]
+    extents = ", ".join(d.scalar(count) if d.chance(15) else str(count) for count in grid)
+    with d.under(f"with T.Kernel({extents}, threads={d.threads}) as ({', '.join(c.name for c in d.counters)},):"):
+        if d.chance(15):
+            d.emit(f'T.use_swizzle({d.pick(2, 3, 8)}, order="{d.pick("row", "column")}")')
+        if core:
+            control.steps(d, d.pick(0, 0, 0, 1))
+            core(d)
+        control.steps(d, d.pick(0, 0, 1, 2) if core else d.pick(2, 3, 4, 5))
+        control.store_unread(d)
+    return Script(tuple(d.params), tuple(d.lines), tuple(key for key, share in _CONFIGS.items() if d.chance(share)))
+
+
+def _grid(d, multiprocessors):
+    if d.tidy and d.chance(25):
+        blocks = multiprocessors * d.pick(1, 2, 3) + 1
+        return d.pick((blocks,), (2, -(-blocks // 2)), (-(-blocks // 3), 3), (-(-blocks // 4), 2, 2))
+    return d.pick((1,), (2,), (2,), (3,), (1, 2), (2, 2), (2, 1, 2))
+
+
+def from_seed(seed, multiprocessors=MULTIPROCESSORS):
+    return write(random.Random(seed), multiprocessors)
+
+
+@st.composite
+def programs(draw):
+    return write(draw(st.randoms(use_true_random=False)))

@@ -1,0 +1,59 @@
+"""Runs jobs in processes that can be replaced: a kernel that faults spoils its process, and one that hangs keeps it."""
+
+import multiprocessing
+import time
+from multiprocessing.connection import wait
+
+
+class _Worker:
+    def __init__(self, function):
+        context = multiprocessing.get_context("spawn")
+        self.pipe, other_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(function, other_end), daemon=True)
+        self.process.start()
+        other_end.close()
+
+    def begin(self, job):
+        self.job, self.started = job, time.monotonic()
+        self.pipe.send(job)
+
+    def end(self):
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+def _serve(function, pipe):
+    while True:
+        pipe.send(function(pipe.recv()))
+
+
+def results(function, jobs, processes, seconds_each, spoils):
+    """Each job with its result, or with a `ChildProcessError`. A process ends after a result that `spoils` it."""
+    jobs, busy, idle = iter(jobs), [], []
+    try:
+        while True:
+            while len(busy) < processes and (job := next(jobs, None)) is not None:
+                busy.append(idle.pop() if idle else _Worker(function))
+                busy[-1].begin(job)
+            if not busy:
+                return
+            ready = wait([worker.pipe for worker in busy], timeout=0.5)
+            for worker in [w for w in busy if w.pipe in ready or time.monotonic() - w.started > seconds_each]:
+                result = _receive(worker) if worker.pipe in ready else ChildProcessError(f"ran over {seconds_each} s")
+                busy.remove(worker)
+                if isinstance(result, ChildProcessError) or spoils(result):
+                    worker.end()
+                else:
+                    idle.append(worker)
+                yield worker.job, result
+    finally:
+        for worker in busy + idle:
+            worker.end()
+
+
+def _receive(worker):
+    try:
+        return worker.pipe.recv()
+    except (EOFError, ConnectionError):
+        return ChildProcessError("its process died")
