@@ -11,12 +11,13 @@ import itertools
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from tilewright._version import __version__
+from tilewright.cuda import jitlink, linking
 from tilewright.cuda.architecture import Architecture
 from tilewright.cuda.compiler import Binary, CompileError, Compiler, find_compiler
 from tilewright.diagnostics import InternalError, Position, ProgramError, Remark, TilewrightError, warn
@@ -28,6 +29,8 @@ from tilewright.runtime.targets import Target
 
 TOLERATED_SPILL_BYTES = 64
 
+Compile = Callable[[str], Binary]
+
 
 class Variant(NamedTuple):
     plan: Plan
@@ -36,7 +39,19 @@ class Variant(NamedTuple):
     remarks: tuple[Remark, ...]
 
 
-class _Attempt(NamedTuple):
+def entry_registers(lowered: Program) -> dict[str, int]:
+    return {kernel.name: kernel.entry_registers for kernel in traverse.kernels(lowered) if kernel.entry_registers}
+
+
+def register_hazard(planned: Mapping[str, int], given: Mapping[str, int]) -> str | None:
+    """Roles that trade registers wait for ever unless each thread starts with exactly the number planned."""
+    for name, count in planned.items():
+        if given.get(name) != count:
+            return f"starts with {given.get(name, 'an unknown number of')} registers where its roles need {count}"
+    return None
+
+
+class Attempt(NamedTuple):
     number: int
     lowered: Program
     source: str
@@ -48,13 +63,8 @@ class _Attempt(NamedTuple):
 
     @property
     def hazard(self) -> str | None:
-        """Roles that trade registers wait for ever unless each thread starts with exactly the number planned."""
-        for kernel in traverse.kernels(self.lowered):
-            used = self.binary.resources.get(kernel.name)
-            if kernel.entry_registers and (used is None or used.registers != kernel.entry_registers):
-                given = used.registers if used else "an unknown number of"
-                return f"starts with {given} registers where its roles need {kernel.entry_registers}"
-        return None
+        registers = {name: used.registers for name, used in self.binary.resources.items()}
+        return register_hazard(entry_registers(self.lowered), registers)
 
     @property
     def cost(self) -> tuple[bool, int]:
@@ -70,6 +80,7 @@ class _Attempt(NamedTuple):
 class Builder:
     def __init__(self, program: Program) -> None:
         self.program = program
+        self.flags = linking.Flags.of(program.options.compile_flags)
         self._prepared: Program | None = None
         self._lowered: dict[object, Program] = {}
         self._variants: dict[object, Variant] = {}
@@ -109,11 +120,25 @@ class Builder:
     def key(self, target: Target, guards: Guards) -> str | None:
         """The variant's name in the disk cache; None if what it depends on cannot be known."""
         preludes = (kernel.prelude for kernel in traverse.kernels(self.program))
-        if (headers := fingerprint.of_headers(preludes, self.program.options.compile_flags)) is None:
+        with self._our_fault("reading the sources of"):
+            files = self.linked_files()
+        texts = [fingerprint.of_headers(preludes, self.flags.compile)]
+        texts += [part for file in files for part in (file.text, fingerprint.of_headers([file.text], file.flags))]
+        if None in texts:
             return None
         machine = repr([(arch, dataclasses.astuple(arch)[:-1]) for arch in target])
-        identity = self.compiler(target).identity
-        return fingerprint.digest(self.fingerprint, headers, machine, repr(guards), identity, fingerprint.own_code())
+        compiler = self.compiler(target)
+        tools = compiler.identity + (jitlink.find_linker(compiler).identity if files else "")
+        return fingerprint.digest(self.fingerprint, repr(texts), machine, repr(guards), tools, fingerprint.own_code())
+
+    def linked_files(self) -> list[linking.SourceFile]:
+        """The .cu files among the compile flags."""
+        return [linking.SourceFile.read(path, self.flags.compile) for path in self.flags.files]
+
+    def as_file(self, source: str) -> linking.SourceFile:
+        """Generated text, with its name and its options."""
+        flags = (*self.flags.compile, *["--use_fast_math"] * self.program.options.fast_math)
+        return linking.SourceFile(f"{_file_name(self.program.name)}.cu", source, flags)
 
     def entry(self, target: Target, guards: Guards) -> cache.Entry:
         make = functools.partial(self._build, target, guards)
@@ -141,12 +166,32 @@ class Builder:
             observe("prepare", prepared)
         return passes.lowerings(prepared, arch, planning.facts_of(prepared, guards), observe)
 
-    def _build(self, target: Target, guards: Guards) -> cache.Entry:
+    def schedules(
+        self, target: Target, guards: Guards, compile: Compile | None = None
+    ) -> tuple[Attempt, list[Attempt]]:
+        """The best lowering, judged by what `compile` (or a call's own compiler) makes of it, and all that were tried."""
         with self._our_fault(f"building for {target.features} ({guards})"):
-            attempts = self._attempts(target, guards)
+            attempts = self._attempts(target, guards, compile)
             if not (safe := [attempt for attempt in attempts if not attempt.hazard]):
                 raise InternalError(f"every schedule would hang: the last {attempts[-1].hazard}")
-            best = min(safe, key=lambda attempt: attempt.cost)
+            return min(safe, key=lambda attempt: attempt.cost), attempts
+
+    def _compile_for(self, target: Target) -> Compile:
+        compiler, lto = self.compiler(target), self.flags.lto
+        machine = target.machine.limited_to(compiler.version)
+        units = [linking.compile_unit(compiler, file, machine, lto) for file in self.linked_files()]
+
+        def compile(source: str) -> Binary:
+            file = self.as_file(source)
+            if not units:
+                return compiler.compile(file.text, machine, file.flags, name=file.name)
+            return linking.link(compiler, [linking.compile_unit(compiler, file, machine, lto), *units], machine)
+
+        return compile
+
+    def _build(self, target: Target, guards: Guards) -> cache.Entry:
+        with self._our_fault(f"building for {target.features} ({guards})"):
+            best, attempts = self.schedules(target, guards)
             plan = planning.plan_of(best.lowered)
         remarks = list(best.lowered.remarks)
         for attempt in attempts:
@@ -158,24 +203,23 @@ class Builder:
         content = {"plan": plan, "source": best.source, "remarks": [dataclasses.astuple(remark) for remark in remarks]}
         return cache.Entry(header | content, best.binary.cubin)
 
-    def _attempts(self, target: Target, guards: Guards) -> list[_Attempt]:
+    def _attempts(self, target: Target, guards: Guards, compile: Compile | None = None) -> list[Attempt]:
         """Compiles each lowering in turn, up to the first that is good enough."""
         from tilewright import codegen
 
-        compiler, options = self.compiler(target), self.program.options
-        features, machine = (arch.limited_to(compiler.version) for arch in target)
-        flags = [*options.compile_flags, *["--use_fast_math"] * options.fast_math]
+        compile = compile or self._compile_for(target)
+        features = target.features.limited_to(self.compiler(target).version)
         dump = self._dump(features, guards)
-        attempts: list[_Attempt] = []
+        attempts: list[Attempt] = []
         try:
             for number, lowered in enumerate(self._lowerings(features, guards, dump), 1):
                 source = codegen.generate(lowered, features)
                 if dump:
                     dump("kernel.cu", source)
-                binary = compiler.compile(source, machine, flags, name=f"{_file_name(self.program.name)}.cu")
+                binary = compile(source)
                 if dump:
                     dump("compiler.log", binary.log)
-                attempts.append(attempt := _Attempt(number, lowered, source, binary))
+                attempts.append(attempt := Attempt(number, lowered, source, binary))
                 if not attempt.hazard and not any(attempt.cost):
                     break
         except ProgramError:  # a plainer schedule may need more of something than the target has

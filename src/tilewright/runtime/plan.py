@@ -2,6 +2,8 @@
 
 Values are named by symbols, never by the user's text: `p0` is the first parameter (a tensor's address, or a scalar),
 `n0` a dynamic size, `w0` scratch, `c0` a counter buffer, `v0` a loop index or named value, and `sm_count` the device's.
+
+Exported bundles store signatures and plans, and every later release must read them: add only keys that may be absent.
 """
 
 from __future__ import annotations
@@ -151,6 +153,12 @@ def launches(steps: list[Step]) -> list[Launch]:
     return found
 
 
+def attributes(step: Launch) -> dict[str, Any]:
+    """Every key of a launch beyond its shape and arguments is a keyword of `driver.launch_config`."""
+    plain = ("kind", "function", "at", "grid", "threads", "shared_bytes", "arguments")
+    return {key: value for key, value in step.items() if key not in plain}
+
+
 def tensors(signature: Signature) -> dict[int, Tensor]:
     """The tensor parameters, by position."""
     return {position: param for position, param in enumerate(signature["params"]) if param["kind"] == "tensor"}
@@ -169,3 +177,9 @@ def best_guards(signature: Signature) -> Guards:
     """The variant for well-aligned arguments."""
     touched = tuple(position for position, tensor in tensors(signature).items() if tensor["touched"])
     return Guards(touched, tuple(divisor_of(size, LARGEST_DIVISOR) for size in signature["sizes"]))
+
+
+def implies(met: Guards, needed: Guards) -> bool:
+    """Whether a variant lowered for `needed` is right for arguments that meet `met`."""
+    sizes = zip(met.divisors, needed.divisors)
+    return set(needed.aligned) <= set(met.aligned) and all(not by or (has and has % by == 0) for has, by in sizes)
