@@ -118,7 +118,7 @@ def test_tma_swizzles_pads_and_clips(execute, width, add):
     box = np.pad(x[:, :10], ((3, 32), (4, 32)))[:32, :columns]
     chunk = np.arange(count // 4)
     np.testing.assert_array_equal(dump.reshape(-1, 4)[chunk ^ (chunk // 8 % max(width // 16, 1))], box.reshape(-1, 4))
-    expected, reach = np.full((20, 12), 1000), min(columns, 10)
+    expected, reach = np.full((20, 12), 1000), min(columns, 12)  # a row's last 16 bytes are stored whole
     expected[2:, :reach] = box[:18, :reach] + 1000 * add
     np.testing.assert_array_equal(y, expected)
 

@@ -1,6 +1,7 @@
 """Lowered kernels built by hand, without the passes or the layout code, for testing the interpreter itself."""
 
 import itertools
+from dataclasses import replace
 
 from tilewright.diagnostics import Position
 from tilewright.ir.arithmetic import TRUE, ZERO, apply, cast, equal, index, less
@@ -9,6 +10,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, UINT64
 from tilewright.ir.expr import Const, Var
 from tilewright.ir.program import Kernel, Program, TensorMap
 from tilewright.ir.statements import For, If, Role, Store
+from tilewright.ir.traverse import transform
 from tilewright.isa.mbarrier import MbarrierArrive, MbarrierExpect, MbarrierInit, MbarrierInitFence, MbarrierWait
 from tilewright.isa.moves import AsyncCommit, AsyncCopy, AsyncWait, ConvertPair, LoadMatrix, StoreMatrix
 from tilewright.isa.sync import Barrier, SetRegisters
@@ -57,8 +59,14 @@ class Builder:
         chosen = Var("chosen", BOOL)
         return [Elect(chosen), If(chosen, body)]
 
+    def _with_test(self, stmt):
+        if isinstance(stmt, Role):
+            inside = less(stmt.threads.start - 1, self.thread), less(self.thread, stmt.threads.stop)
+            return replace(stmt, test=apply("and", *inside))
+
     def program(self, *body, **settings):
         statements = itertools.chain.from_iterable(part if isinstance(part, list) else [part] for part in body)
+        statements = transform(statements, self._with_test)
         settings = {"shared_bytes": self.arena.size_bytes, "lowered": True} | settings
         kernel = Kernel(
             "by_hand", (index(1),), (Var.below("b", 1),), self.threads, self.thread, (*statements,), **settings

@@ -14,7 +14,7 @@ from tilewright.ir.program import Kernel, Program, TensorMap
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.traverse import arguments, buffers_in, contains, effects, find, kernels
 from tilewright.isa import scalar
-from tilewright.isa.base import Instruction
+from tilewright.isa.base import WARP, Instruction
 from tilewright.isa.escapes import Extern
 from tilewright.isa.tensor_core import Wgmma
 
@@ -86,7 +86,11 @@ class _KernelWriter:
         roots = list(dict.fromkeys(buffer.root for buffer in self._buffers))
         for arena in (root for root in roots if root.scope is Scope.SHARED):
             yield f"extern __shared__ __align__(1024) unsigned char {out.name(arena)}[];"
-            yield f"const unsigned shared_base = (unsigned)__cvta_generic_to_shared({out.name(arena)});"
+            base = f"(unsigned)__cvta_generic_to_shared({out.name(arena)})"
+            if contains(kernel.body, Wgmma) and kernel.threads % WARP == 0:
+                # Without the shuffle, ptxas reads a slow special register again on each trip of the product loop.
+                base = f"__shfl_sync(~0u, {base}, 0)"
+            yield f"const unsigned shared_base = {base};"
             if contains(kernel.body, Wgmma):
                 yield "const unsigned descriptor_base = (shared_base & 0x3ffff) >> 4;"
         for root in roots:

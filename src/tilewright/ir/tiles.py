@@ -50,6 +50,8 @@ class Copy(Stmt):
     allow_tma: bool = True
     scratch: Buffer | None = None
     """Shared panels through which each warp hands its part of a fragment to TMA."""
+    adds: bool = False
+    """Whether it adds each element to its target, atomically. Only TMA stores do."""
 
     reads = ("source",)
     writes = ("target", "scratch")
@@ -106,6 +108,8 @@ class Reduce(Stmt):
     magnitudes: bool = False
     scratch: Buffer | None = None
     """Shared memory through which warps exchange their parts."""
+    partial: bool = False
+    """Whether each holder of `target` keeps its own part, for a later `Combine`."""
 
     writes = ("target", "scratch")
     collective = True
@@ -138,6 +142,10 @@ class Combine(Stmt):
 
     buffer: Buffer
     scratch: Buffer | None = None
+    operator: Reduction | None = None
+    """For a fragment that is not a reducer, but holds partial results for a while."""
+    undo: bool = False
+    """Whether it instead makes partial results of a merged one, which then stays with its first holder alone."""
 
     reads = ("buffer",)
     writes = ("buffer", "scratch")

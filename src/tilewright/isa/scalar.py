@@ -70,7 +70,7 @@ def _integer(out: Writer, op: Op, dtype: DType, operands: list[str]) -> str:
     if op.dtype is BOOL and dtype is not BOOL:
         return f"({f' {_INFIX[name]} '.join(operands)})"
     if name in ("popcount", "clz"):
-        bits = f"({out.type(dtypes.unsigned(dtype.bits))}){listed}"
+        bits = convert(out, listed, dtype, dtypes.unsigned(dtype.bits))
         count = f"__{name[:4]}{'ll' * (dtype.bits == 64)}({bits})"
         return f"({count} - {32 - dtype.bits})" if name == "clz" and dtype.bits < 32 else count
     exact = ranges.without_wrapping(name, op.args)
@@ -143,7 +143,13 @@ def convert(out: Writer, text: str, source: DType, target: DType) -> str:
     if source.is_float and target.is_integer:
         if target.bits >= 32:
             kind = {"int32": "int", "uint32": "uint", "uint64": "ull"}.get(target, "ll")
-            return f"__{out.type(source)}2{kind}_rz({text})"
+            call = f"__{out.type(source)}2{kind}_rz"
+            if source is FLOAT32 and target.bits == 32:
+                return f"{call}({text})"
+            # Conversions to or from 64 bits turn NaN into the sign bit.
+            header = f"TW_INLINE {out.type(target)} $NAME({out.type(source)} x)"
+            function = out.helper(f"{out.type(source)}_to_{kind}", f"{header} {{ return x == x ? {call}(x) : 0; }}")
+            return f"{function}({text})"
         text = f"min(max({convert(out, text, source, INT32)}, {target.smallest}), {target.largest})"
     if target.bits < 8:
         text = f"((({text} & 15) ^ 8) - 8)" if target.kind == "int" else f"({text} & 15)"

@@ -54,6 +54,8 @@ class _TensorCopy(Instruction):
                     f"a TMA copy of {self.tensor.name} must {rule}, but has extents {extents}, byte strides "
                     f"{strides}, box {list(layout.box)}, swizzle {layout.swizzle_bytes} and coordinates {origin}"
                 )
+        if "tensor" in self.writes:  # a store is clipped by whole chunks
+            extents[0] = -(-extents[0] * size // CHUNK_BYTES) * CHUNK_BYTES // size
         in_tensor, in_box = [], []
         for start, side, extent in reversed(list(zip(origin, layout.box, extents))):
             low = max(start, 0)
@@ -99,7 +101,10 @@ class TensorLoad(_TensorCopy):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorStore(_TensorCopy):
-    """Starts to store or to `add` a box, dropping what lies beyond the tensor's edges. No coordinate is negative."""
+    """Starts to store or to `add` a box, dropping what lies beyond the tensor's edges. No coordinate is negative.
+
+    Where a row ends inside a 16-byte chunk, the rest of that chunk is written too.
+    """
 
     add: bool = False
 

@@ -12,11 +12,11 @@ from tilewright.ir.sums import split
 
 def conjuncts(condition: Expr) -> list[Expr]:
     """Conditions that all hold exactly when this one does."""
-    if isinstance(condition, Op) and condition.name == "and":
-        return [part for side in condition.args for part in conjuncts(side)]
-    if isinstance(condition, Op) and condition.name == "not":
-        if isinstance(inner := condition.args[0], Op) and inner.name == "or":
-            return [part for side in inner.args for part in conjuncts(negate(side))]
+    match condition:
+        case Op(name="and", args=sides):
+            return [part for side in sides for part in conjuncts(side)]
+        case Op(name="not", args=(Op(name="or", args=sides),)):
+            return [part for side in sides for part in conjuncts(negate(side))]
     return [] if condition is TRUE else [condition]
 
 

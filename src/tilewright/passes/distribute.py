@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
-from tilewright.ir.arithmetic import ZERO, all_of, ceildiv, equal, less, substitute
+from tilewright.ir.arithmetic import ONE, ZERO, all_of, ceildiv, equal, less, substitute
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Const, Element, Expr, Var
 from tilewright.ir.program import Kernel
@@ -33,7 +34,7 @@ from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context
 from tilewright.passes.matrix_moves import matrix_move
 from tilewright.passes.product_steps import ProductSteps
-from tilewright.passes.reductions import Exchange, across_threads, within_thread
+from tilewright.passes.reductions import Exchange, across_threads, keep_in_first, within_thread
 from tilewright.passes.rewriting import is_among, local, rewrite, team_thread, temporary
 from tilewright.passes.tensor_maps import Boxes, boxes
 from tilewright.passes.tile_stores import by_one_lane, panel_stores
@@ -86,12 +87,13 @@ class _Distributor:
     def _loop(self, loop: Parallel, thread: Expr) -> Block:
         if (move := matrix_move(loop, self._context)) is None or self._kernel.thread in move.element.variables:
             return self._iterations(loop, thread)
-        assert loop.layout is not None and isinstance(store := loop.body[0], Store)
+        (store,) = loop.body
+        assert loop.layout is not None and isinstance(store, Store)
         fragment = store.value if move.is_store else store.target
         other = store.target if move.is_store else store.value
-        if other is move.element and isinstance(fragment, Element) and fragment.args == loop.vars:
-            if self._layouts.get(fragment.buffer) == loop.layout:
-                return move.instructions(thread, self.registers[fragment.buffer])
+        only_moves = other is move.element and fragment.args == loop.vars
+        if only_moves and isinstance(fragment, Element) and self._layouts.get(fragment.buffer) == loop.layout:
+            return move.instructions(thread, self.registers[fragment.buffer])
         staged = Buffer.of(f"{move.element.buffer.name}_held", loop.layout.shape, move.element.dtype, Scope.FRAGMENT)
         self._layouts[staged] = loop.layout
         held = self.registers[staged] = temporary(staged.name, loop.layout.register_count, staged.dtype)
@@ -109,7 +111,7 @@ class _Distributor:
         turn = Var.below("round", rounds)
         if loop.extents:
             position[0] += turn * layout.shape[0]
-        inside = all_of(less(index, extent) for index, extent in zip(position, loop.extents or (1,)))
+        inside = all_of(less(index, extent) for index, extent in zip(position, loop.extents or (ONE,)))
         body = loop.body if layout.replicas == 1 else _once(loop, equal(layout.replica(thread), 0))
         body = branch(inside, substitute_in(body, dict(zip(loop.vars, position))))
         in_registers = any(buffer.scope is Scope.FRAGMENT for buffer in effects(loop).buffers)
@@ -143,12 +145,16 @@ class _Distributor:
     def _reduction(self, stmt: Reduce | Combine, team: range) -> Iterator[Stmt]:
         source, result = (stmt.source.buffer, stmt.target.buffer) if isinstance(stmt, Reduce) else (stmt.buffer,) * 2
         layout, held = self._layouts[source], self.registers[result]
-        operator = stmt.operator if isinstance(stmt, Reduce) else result.reduction
+        operator = stmt.operator or result.reduction
         assert operator is not None
         thread = team_thread(self._kernel, layout.team)
-        before, after = across_threads(
-            stmt, operator, Exchange.of(stmt, self._layouts), thread - layout.first_thread, held
-        )
+        before: Block = ()
+        after: Block = ()
+        if isinstance(stmt, Combine) and stmt.undo:
+            before = keep_in_first(stmt, operator, layout, thread, held)
+        elif isinstance(stmt, Combine) or not stmt.partial:
+            exchange = Exchange.of(stmt, self._layouts)
+            before, after = across_threads(stmt, operator, exchange, thread - layout.first_thread, held)
         if isinstance(stmt, Reduce):
             before = (*within_thread(stmt, layout, thread, self.registers[source], held), *before)
         yield from self._on(layout.team, team, lambda _: before)
@@ -157,15 +163,13 @@ class _Distributor:
             yield from self._on(layout.team, team, lambda _: after)
 
     def _tma_copy(self, copy: Copy, team: range) -> Block:
-        loads, at = copy.source.buffer.scope is Scope.GLOBAL, copy.at
-        ends = (copy.source, copy.target) if loads else (copy.target, copy.source)
-        plan = boxes(*ends, self._kernel.layouts, self._context)
+        plan, at = boxes(copy, self._kernel.layouts, self._context), copy.at
         assert isinstance(plan, Boxes), plan
         if (barrier := copy.barrier) is not None:
             expect = MbarrierExpect(barrier, Const(plan.size_bytes), at=at)
-            work = (expect, *plan.issue(lambda *operands: TensorLoad(*operands, barrier, at=at)))
+            work = (expect, *plan.issue(partial(TensorLoad, barrier=barrier, at=at)))
         else:
-            work = (*plan.issue(lambda *operands: TensorStore(*operands, at=at)), BulkCommit(at=at))
+            work = (*plan.issue(partial(TensorStore, at=at)), BulkCommit(at=at))
         own = team_thread(self._kernel, team) - team.start
         if team.start % WARP or len(team) < WARP:
             return branch(equal(own, 0), work)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import TRUE, all_of, negate
 from tilewright.ir.buffers import Buffer, Scope, is_static
-from tilewright.ir.expr import Element, Expr, Var
+from tilewright.ir.expr import Element, Expr, Load, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, If, Let, Stmt, Store
 from tilewright.ir.tiles import Parallel
@@ -108,7 +108,7 @@ def _keep_per_iteration(loop: Parallel, kernel: Kernel) -> Block:
     return map_elements(save(loop.body), arrays, move)
 
 
-def _reading(block: Block, homes: dict[Var, Element]) -> Block:
+def _reading(block: Block, homes: dict[Var, Load]) -> Block:
     """The statements, with each reading the saved values anew: a loop's extent may not load them itself."""
     result: list[Stmt] = []
     for stmt in block:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.ir.arithmetic import select
-from tilewright.ir.buffers import Scope
 from tilewright.ir.expr import Const, Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Stmt, Store
@@ -25,9 +24,7 @@ def fit_hand_copies(kernel: Kernel, context: Context) -> Kernel:
 
     def rule(stmt: Stmt) -> Block | None:
         if isinstance(stmt, Copy) and stmt.mode == "tma":
-            loads = stmt.source.buffer.scope is Scope.GLOBAL
-            tensor, tile = (stmt.source, stmt.target) if loads else (stmt.target, stmt.source)
-            reason = boxes(tensor, tile, kernel.layouts, context)
+            reason = boxes(stmt, kernel.layouts, context)
             if not isinstance(reason, str):
                 return None
             context.remark("copy", f"is made by the threads, not by TMA: {reason}", stmt.at, missed=True)

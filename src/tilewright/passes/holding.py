@@ -42,7 +42,7 @@ class Access:
 
     @cached_property
     def _plain_axes(self) -> list[int | None] | None:
-        """For each axis of the loop, the fragment's axis that it indexes in full, if the indices are no more than that."""
+        """For each axis of the loop, the fragment's axis that it indexes in full, if the indices are only that."""
         axes: list[int | None] = [None] * len(self.loop.vars)
         for axis, (position, size) in enumerate(zip(self.element.args, self.buffer.static_shape)):
             if position in self.loop.vars:
@@ -88,7 +88,7 @@ class Access:
         return frozenset(axis for axis in unsure if (witness[axis] != iterations[axis][inside]).any())
 
     def loop_layout(self, layout: Layout) -> Layout | None:
-        """The loop layout that puts each iteration with the holders of its element, where iterations do not share any."""
+        """The loop layout that puts each iteration with the holders of its element, if iterations share none."""
         if self.repeated_axes:
             return None
         if (axes := self._plain_axes) is not None:

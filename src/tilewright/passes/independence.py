@@ -17,9 +17,9 @@ def blocks_are_independent(kernel: Kernel) -> bool:
     for stmt in walk(kernel.body):
         if isinstance(stmt, GridBarrier | Extern):
             return False
-        if isinstance(stmt, Atomic) and stmt.target.buffer.scope is Scope.GLOBAL:
-            if stmt.result is not None or stmt.order != "relaxed":
-                return False
+        signals = isinstance(stmt, Atomic) and (stmt.result is not None or stmt.order != "relaxed")
+        if signals and effects(stmt).writes & written:
+            return False
         if isinstance(stmt, Loop) and effects(stmt).reads & written:
             return False
     return True

@@ -168,9 +168,9 @@ class _Inference:
         self._loops[loop] = layout
         for access in self._accesses[loop]:
             buffer = access.buffer
-            if buffer not in self.fragments and buffer not in self._results and self.homes[buffer] == layout.team:
-                if (implied := access.fragment_layout(layout)) is not None:
-                    self._learn(buffer, implied)
+            is_open = buffer not in self.fragments and buffer not in self._results
+            if is_open and self.homes[buffer] == layout.team and (implied := access.fragment_layout(layout)):
+                self._learn(buffer, implied)
 
     def torn_reducers(self) -> list[Buffer]:
         updates = (access for accesses in self._accesses.values() for access in accesses if access.is_partial)

@@ -5,7 +5,7 @@
                   else -inf                         else: (as before)
 
 Legal when the test on the whole tile is the same for all threads. It is tried inside loops that hold a product, on
-choices between a value and a very negative constant, whose usual outcome is therefore known.
+choices between a value and zero or a very negative constant, whose usual outcome is therefore known.
 """
 
 from __future__ import annotations
@@ -64,8 +64,12 @@ def _masks(block: Block) -> Iterator[tuple[Expr, Expr]]:
     """Each mask's condition, and the outcome that hides nothing."""
     for stmt in walk(block):
         for node in nodes(*expressions(stmt)):
-            if isinstance(node, Op) and node.name == "select" and _hides(node.args[1]) != _hides(node.args[2]):
-                yield node.args[0], FALSE if _hides(node.args[1]) else TRUE
+            if isinstance(node, Op) and node.name == "select" and node.dtype.is_float:
+                condition, chosen, otherwise = node.args
+                if _hides(chosen) != _hides(otherwise):
+                    yield condition, FALSE if _hides(chosen) else TRUE
+                elif otherwise is Const(0, node.dtype) and not isinstance(chosen, Const):
+                    yield condition, TRUE
         if isinstance(stmt, If):
             then, otherwise = (
                 any(isinstance(s, Store) and _hides(s.value) for s in b) for b in (stmt.then, stmt.otherwise)

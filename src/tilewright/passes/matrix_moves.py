@@ -1,4 +1,4 @@
-"""Recognises loops that move tensor-core fragments to or from shared memory, which a warp does 8x8 matrices at a time."""
+"""Recognises loops that move tensor-core fragments to or from shared memory, which a warp does in 8x8 matrices."""
 
 from __future__ import annotations
 

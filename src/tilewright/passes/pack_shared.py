@@ -120,8 +120,7 @@ def _lifetimes(kernel: Kernel, rings: list[Ring]) -> dict[Buffer, range]:
     by_hand = [
         stmt
         for stmt in walk(kernel.body)
-        if (isinstance(stmt, Role | Instruction)
-        and not isinstance(stmt, Atomic))
+        if (isinstance(stmt, Role | Instruction) and not isinstance(stmt, Atomic))
         or (isinstance(stmt, Copy) and stmt.mode != "sync")
     ]
     always = effects(*by_hand).buffers

@@ -10,7 +10,7 @@ from tilewright.cuda.architecture import Architecture
 from tilewright.ir.checker import check
 from tilewright.ir.printer import Names
 from tilewright.ir.program import Facts, Kernel, Program
-from tilewright.ir.statements import Stmt
+from tilewright.ir.statements import Block, Stmt
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import transform
 from tilewright.passes.addresses import lower_addresses
@@ -24,6 +24,7 @@ from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles
 from tilewright.passes.fast_math import approximate_math
 from tilewright.passes.grid_barriers import split_at_grid_barriers
 from tilewright.passes.hand_copies import fit_hand_copies
+from tilewright.passes.host_values import hoist_host_values
 from tilewright.passes.infer_layouts import infer_layouts
 from tilewright.passes.launches import bind_loops, serialize_inner_loops, verify_host_code
 from tilewright.passes.lead_loads import lead_loads
@@ -31,6 +32,7 @@ from tilewright.passes.limits import check_limits
 from tilewright.passes.masks import skip_masks
 from tilewright.passes.overlap import overlap_products
 from tilewright.passes.pack_shared import SharedMemoryExceeded, pack_shared
+from tilewright.passes.partial_sums import defer_sums
 from tilewright.passes.plan_rings import plan_rings
 from tilewright.passes.product_waits import place_product_waits
 from tilewright.passes.products import choose_products
@@ -61,6 +63,7 @@ PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     choose_shared_layouts,
     fit_hand_copies,
     check_register_trades,
+    defer_sums,
     # What runs when. Tile stores come first, because they free shared tiles that would keep loads off their rings.
     store_through_tma,
     plan_rings,
@@ -88,7 +91,7 @@ _FREES_SHARED_MEMORY = (Tactic.PERSISTENCE, Tactic.TMA_STORE, Tactic.SPECIALIZAT
 _FREES_REGISTERS = (Tactic.OCCUPANCY, Tactic.OVERLAP, Tactic.FOLDED_CLEAR, Tactic.PERSISTENCE, Tactic.SPECIALIZATION)
 
 
-def _for_each_kernel(program: Program, change: Callable[[Kernel], Kernel]) -> Program:
+def _for_each_kernel(program: Program, change: Callable[[Kernel], Kernel | Block]) -> Program:
     return replace(
         program, body=transform(program.body, lambda stmt: change(stmt) if isinstance(stmt, Kernel) else None)
     )
@@ -109,6 +112,7 @@ def prepare(program: Program) -> Program:
 def lowerings(program: Program, arch: Architecture, facts: Facts, observe: Observer | None = None) -> Iterator[Program]:
     """Fully lowered programs, from the most ambitious on: each does without one more of the tactics it used."""
     forgone: frozenset[Tactic] = frozenset()
+    remedies: tuple[Tactic, ...]
     any_fitted = False
     while True:
         context = Context(program, arch, facts, forgone)
@@ -135,5 +139,6 @@ def _lower(program: Program, context: Context, observe: Observer | None) -> Prog
     names = Names()
     symbol = re.sub(r"\W", "_", program.name, flags=re.ASCII)
     program = _for_each_kernel(program, lambda k: replace(k, name=names.of(k, f"{symbol}_kernel"), lowered=True))
+    program = _for_each_kernel(program, hoist_host_values)
     check(program)
     return replace(program, counters=tuple(context.counters), remarks=(*program.remarks, *context.remarks))

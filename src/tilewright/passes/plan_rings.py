@@ -173,7 +173,7 @@ def _tma_obstacle(kernel: Kernel, load: _Load, context: Context) -> str | None:
     copy = load.stmt
     if not isinstance(copy, Copy) or not copy.allow_tma:
         return "it is not a plain copy of a region, or asks not to be"
-    if isinstance(reason := boxes(copy.source, copy.target, kernel.layouts, context), str):
+    if isinstance(reason := boxes(copy, kernel.layouts, context), str):
         return reason
     projection = project(kernel.body, [copy])
     needs, changing = support(projection, [copy]), effects(kernel).writes

@@ -21,9 +21,7 @@ class ProductSteps:
         self._layouts, self._registers = layouts, registers
 
     def tiling(self, gemm: Gemm) -> Tiling:
-        layout = self._layouts[gemm.c.buffer]
-        assert isinstance(layout, Layout) and (tiling := Tiling.of(layout)) is not None
-        return tiling
+        return Tiling.known(self._layouts[gemm.c.buffer])
 
     def _held(self, region: Region, row: Expr, column: Expr) -> Address:
         """Where thread 0 holds that element of a fragment: every thread's part of the block starts there."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeGuard
 
 from tilewright.ir.buffers import Region
 from tilewright.ir.program import Kernel
@@ -33,16 +34,32 @@ def _operands(gemms: list[Gemm]) -> tuple[Region, ...]:
     return tuple(dict.fromkeys(region.buffer.whole for gemm in gemms for region in (gemm.a, gemm.b, gemm.c)))
 
 
+def _is_unplaced(stmt: Stmt | None) -> TypeGuard[Gemm]:
+    return isinstance(stmt, Gemm) and stmt.unit == "wgmma" and not stmt.asynchronous
+
+
 def _place(block: Block) -> Iterator[Stmt]:
+    """A release that would force a wait is put off until there is one anyway, but not past its ring's next load."""
     flying: list[Gemm] = []
+    put_off: list[Release] = []
     for stmt in (*block, None):
-        ended = max((count for count, gemm in enumerate(flying, 1) if stmt is None or _needs(stmt, gemm)), default=0)
+        if isinstance(stmt, Release) and any(_needs(stmt, gemm) for gemm in flying):
+            put_off.append(stmt)
+            continue
+        refilled = {fill.ring for fill in find((stmt,) if stmt else (), Produce)}
+        due = [stmt, *(release for release in put_off if release.ring in refilled)]
+        ended = max(
+            (n for n, gemm in enumerate(flying, 1) if any(s is None or _needs(s, gemm) for s in due)), default=0
+        )
         if ended:
             still_flying = {gemm.c.buffer for gemm in flying[ended:]}
             retired = tuple(region for region in _operands(flying[:ended]) if region.buffer not in still_flying)
             yield WgmmaWait(len(flying) - ended, retired, at=flying[ended - 1].at)
             del flying[:ended]
-        if isinstance(stmt, Gemm) and stmt.unit == "wgmma" and not stmt.asynchronous:
+            free = [release for release in put_off if not any(_needs(release, gemm) for gemm in flying)]
+            put_off = [release for release in put_off if release not in free]
+            yield from free
+        if _is_unplaced(stmt):
             flying.append(stmt := replace(stmt, asynchronous=True))
         if stmt is not None:
             yield stmt
@@ -53,7 +70,7 @@ def _needs(stmt: Stmt, gemm: Gemm) -> bool:
         return False
     if isinstance(stmt, Release):
         return not effects(gemm).reads.isdisjoint(stmt.ring.buffers)
-    if isinstance(stmt, Gemm) and stmt.unit == "wgmma" and not stmt.asynchronous:
+    if _is_unplaced(stmt):
         # Products on one accumulator chain without a wait.
         return gemm.c.buffer in (stmt.a.buffer, stmt.b.buffer) or stmt.c.buffer is gemm.a.buffer
     # Any instruction may be a signal to another role, and ptxas wants no product in flight across a jump.

@@ -52,6 +52,13 @@ class Tiling:
         tiling = Tiling(layout.shape[0], layout.shape[1], warps_m, warps // warps_m, layout.team)
         return tiling if tiling.accumulator() == layout else None
 
+    @staticmethod
+    def known(layout: Layout | SharedLayout | None) -> Tiling:
+        """Of a layout that is an accumulator's."""
+        tiling = Tiling.of(layout) if isinstance(layout, Layout) else None
+        assert tiling is not None, layout
+        return tiling
+
     @property
     def slabs(self) -> int:
         """A warp's blocks of 16 rows."""
@@ -230,7 +237,7 @@ class _Chooser:
         yield replace(gemm, unit="wgmma")
 
     def _swizzle(self, region: Region, run: int) -> bool:
-        """Lays a shared operand out for descriptors, if it can be. `run` columns, if K is the rows, make whole panels."""
+        """Lays a shared operand out for descriptors, if it can. If K is the rows, `run` columns make whole panels."""
         buffer, root = region.buffer, region.buffer.root
         if buffer.scope is not Scope.SHARED or root in self._row_major or buffer.offset_bytes:
             return False

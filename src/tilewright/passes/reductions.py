@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
-from tilewright.ir.arithmetic import ZERO, all_of, apply, cast, equal, less
+from tilewright.ir.arithmetic import ZERO, all_of, apply, cast, equal, less, select
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Const, Expr, Var
@@ -94,6 +94,14 @@ def within_thread(stmt: Reduce, layout: Layout, thread: Expr, source: Buffer, re
 
     yield from repeat("r", reduced.register_count, lambda r: (Store(result.load(r), neutral, at=at),))
     yield from repeat("r", layout.register_count, add)
+
+
+def keep_in_first(stmt: Combine, operator: str, layout: Layout, thread: Expr, held: Buffer) -> Block:
+    def reset(register: Expr) -> Block:
+        own = held.load(register)
+        return (Store(own, select(equal(layout.replica(thread), 0), own, identity(operator, held.dtype)), at=stmt.at),)
+
+    return repeat("r", layout.register_count, reset)
 
 
 def across_threads(

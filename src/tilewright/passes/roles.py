@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -99,7 +100,7 @@ class _Finder:
                 raise _not_a_range(stmt)
             return None
         result: list[Stmt] = []
-        for start, stop in zip(edges, edges[1:]):
+        for start, stop in pairwise(edges):
             body = branch(rest if chosen[start] else FALSE, stmt.then, stmt.otherwise)
             result += self._role(stmt, body, team[start:stop], team)
         return tuple(result)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilewright.ir.arithmetic import ZERO, at_most, cast, equal, less, select, substituter
 from tilewright.ir.buffers import Buffer, Scope
@@ -32,6 +33,7 @@ from tilewright.passes.slots import has_producer, in_slot, stacked
 from tilewright.passes.tensor_maps import Boxes, boxes
 from tilewright.passes.tile_order import BLOCKS_PER_SM
 from tilewright.passes.tile_stores import by_one_lane
+from tilewright.passes.turns import take_turns
 
 DRIVER_SHARED_BYTES = 1024
 MOST_BLOCKS_PER_SM = 3
@@ -96,6 +98,7 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
         *[SetRegisters(registers.producer, False, at=at)] * trades,
         *branch(equal(thread // WARP, kernel.threads // WARP), by_one_lane(*producer)),
     )
+    consumer = take_turns(kernel, Role(range(kernel.threads), consumer, at=at), context).body
     computing = (*[SetRegisters(registers.consumer, True, at=at)] * trades, *consumer)
     settle = substituter({BLOCKS_PER_SM: Const(blocks_per_sm), kernel.thread: thread % kernel.threads})
     body = (Role(range(kernel.threads), computing, at=at), Role(range(kernel.threads, threads), loading, at=at))
@@ -149,13 +152,13 @@ class _Splitter:
         acquire, slot = channel.take(channel.empty, fill)
         full, plans = channel.full.address(slot), []
         for copy in find(in_slot(fill.body, self._stacks[fill.ring], slot), Copy):
-            plan = boxes(copy.source, copy.target, self.layouts, self._context)
+            plan = boxes(copy, self.layouts, self._context)
             assert isinstance(plan, Boxes), plan
             plans.append(plan)
         yield from acquire
         yield MbarrierExpect(full, Const(sum(plan.size_bytes for plan in plans)), arrive=True, at=fill.at)
         for plan in plans:
-            yield from plan.issue(lambda *operands: TensorLoad(*operands, full, at=fill.at))
+            yield from plan.issue(partial(TensorLoad, barrier=full, at=fill.at))
 
     def consumer(self, block: Block, slots: dict[Ring, Expr]) -> Block:
         slots, result = dict(slots), list[Stmt]()

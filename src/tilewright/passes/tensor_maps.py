@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from math import prod
 
 from tilewright.ir.arithmetic import ONE, fits, maximum, minimum
-from tilewright.ir.buffers import Buffer, Region, constants, is_static, unflatten
+from tilewright.ir.buffers import Buffer, Region, Scope, constants, is_static, unflatten
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Address, Expr
 from tilewright.ir.program import LARGEST_SIZE, TensorMap
 from tilewright.ir.statements import Block, Stmt
+from tilewright.ir.tiles import Copy
 from tilewright.layout import SharedLayout
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import repeat
@@ -21,7 +22,7 @@ MOST_BOXES = 64
 BOX_ALIGNMENT_BYTES = 128
 
 
-def obstacle(region: Region, context: Context) -> str | None:
+def obstacle(region: Region, context: Context, stores: bool = False) -> str | None:
     """Why no tensor map can serve this region of a global tensor."""
     tensor, size = region.buffer, region.buffer.dtype.bytes
     if not context.has("tma"):
@@ -40,6 +41,10 @@ def obstacle(region: Region, context: Context) -> str | None:
         return f"the tile may start off a 16-byte boundary in {tensor.name}"
     if any(context.informed(extent).low <= 0 or extent.low > LARGEST_SIZE for extent in tensor.shape):
         return f"{tensor.name} may be empty, or is too long"
+    if stores and not context.divides(16, tensor.shape[-1] * size):
+        return f"the rows of {tensor.name} may end inside a 16-byte chunk, which TMA would overwrite whole"
+    if stores and any(context.informed(start).low < 0 for start in region.origin):
+        return f"the tile may start before {tensor.name} does"
     return None
 
 
@@ -81,9 +86,11 @@ class Boxes:
         return repeat("box", prod(counts), one)
 
 
-def boxes(tensor: Region, tile: Region, layouts: Mapping[Buffer, object], context: Context) -> Boxes | str:
+def boxes(copy: Copy, layouts: Mapping[Buffer, object], context: Context) -> Boxes | str:
     """The boxes, or why TMA cannot make this copy."""
-    if reason := obstacle(tensor, context):
+    stores = copy.target.buffer.scope is Scope.GLOBAL
+    tensor, tile = (copy.target, copy.source) if stores else (copy.source, copy.target)
+    if reason := obstacle(tensor, context, stores):
         return reason
     buffer, size, layout = tile.buffer, tile.buffer.dtype.bytes, layouts.get(tile.buffer.root)
     if buffer.dtype is not tensor.buffer.dtype:

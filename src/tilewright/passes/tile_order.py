@@ -13,14 +13,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import log2, sqrt
 
-from tilewright.ir.arithmetic import ceildiv, maximum, minimum, product, substitute
+from tilewright.ir.arithmetic import ceildiv, less, maximum, minimum, product, select, substitute
 from tilewright.ir.buffers import Scope, unflatten
 from tilewright.ir.expr import Const, Expr, Var
 from tilewright.ir.program import SM_COUNT, Kernel
 from tilewright.ir.rings import Produce
 from tilewright.ir.statements import For, If, Let, Store
 from tilewright.ir.traverse import buffers_in, contains, effects, expressions, find, walk
-from tilewright.passes.context import Context, Tactic
+from tilewright.passes.context import KNOBS, Context, Tactic
 from tilewright.passes.independence import blocks_are_independent
 from tilewright.passes.slots import has_producer
 
@@ -53,6 +53,7 @@ def order_tiles(kernel: Kernel, context: Context) -> Kernel:
         return replace(kernel, grid=(total,), block_indices=(tile,), body=body)
 
     context.used.add(Tactic.PERSISTENCE)
+    uneven = uneven or loops * KNOBS.get("tickets", 0)
     how = "draw their tiles from a counter" if uneven else "take several tiles each"
     context.remark("schedule", f"blocks are persistent, and {how}", kernel.at)
     resident = SM_COUNT * BLOCKS_PER_SM
@@ -61,7 +62,7 @@ def order_tiles(kernel: Kernel, context: Context) -> Kernel:
         minimum(total, resident) if uneven else minimum(ceildiv(total, maximum(ceildiv(total, resident), 1)), resident)
     )
     block = Var.below("block", blocks)
-    rounds = ceildiv(total - block, maximum(blocks, 1))
+    rounds = total // maximum(blocks, 1) + select(less(block, total % maximum(blocks, 1)), 1, 0)
     turn = Var.below("round", minimum(rounds, 2**31 - 1))
     variables = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.LOCAL and not buffer.shape]
     resets = [Store(variable.load(), Const(0, variable.dtype), at=kernel.at) for variable in variables]

@@ -3,31 +3,34 @@
     for i, j in Parallel(m, n): C[y + i, x + j] = f(acc[i, j])      ->      ... out[i, j] = f(acc[i, j])
                                                                             copy(out, C[y, x]) through scratch
 
-A tile that the program itself stages in shared memory is treated alike, which frees that memory for more stages. The
-stores finish later, so this is legal only if nothing else in the kernel touches the tensor or watches for the stores.
+A tile that the program itself stages in shared memory is treated alike, which frees that memory for more stages. So
+are atomic sums. The stores finish later, so this is legal only if nothing else in the kernel touches the tensor or
+watches for the stores.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeGuard
 
 from tilewright.ir.buffers import Buffer, Region, Scope
-from tilewright.ir.dtypes import BOOL
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from tilewright.ir.expr import Expr, Load, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Continue, For, If, Loop, Role, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Copy, Gemm, Parallel
-from tilewright.ir.traverse import buffer_of, contains, effects, read_by, substitute_in, walk
+from tilewright.ir.traverse import contains, effects, map_blocks, substitute_in, walk
+from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARP
-from tilewright.isa.moves import StoreMatrix
+from tilewright.isa.moves import StoreMatrix, VectorMove
 from tilewright.isa.sync import ThreadExit, WarpBarrier
 from tilewright.isa.tma import BulkCommit, BulkWait, ProxyFence, TensorStore
 from tilewright.isa.warp import Elect
 from tilewright.layout import Layout, SharedLayout
 from tilewright.passes import tensor_maps
-from tilewright.passes.context import Context, Tactic
+from tilewright.passes.context import KNOBS, Context, Tactic
 from tilewright.passes.independence import blocks_are_independent
 from tilewright.passes.liveness import box, is_live_after
 from tilewright.passes.products import Tiling
@@ -75,10 +78,14 @@ def _holds_accumulator_rows(loop: Parallel) -> bool:
 def _forwarded(loop: Parallel, copy: Stmt | None, kernel: Kernel) -> Parallel | None:
     """The loop storing straight to the tensor, if all it does with a shared tile is to fill it for `copy`."""
     match copy:
-        case Parallel(body=(Store(target=target, value=Load() as source),)) if source.buffer.scope is Scope.SHARED:
+        case Parallel(
+            body=(Store(target=target, value=Load() as source) | Atomic(target=target, value=Load() as source),)
+        ):
             tile = source.buffer
         case _:
             return None
+    if tile.scope is not Scope.SHARED:
+        return None
     fills = [s for s in walk(loop.body) if isinstance(s, Store) and s.target.buffer.root is tile.root]
     if (
         len(fills) != 1
@@ -93,26 +100,37 @@ def _forwarded(loop: Parallel, copy: Stmt | None, kernel: Kernel) -> Parallel | 
     if not target.buffers.isdisjoint(effects(loop).buffers) or is_live_after(kernel.body, copy, tile.root):
         return None
     (store,) = substitute_in(copy.body, dict(zip(copy.vars, loop.vars)))
-    assert isinstance(store, Store)
+    assert isinstance(store, Store | Atomic)
     return replace(loop, body=tuple(replace(store, value=s.value) if s is fills[0] else s for s in loop.body))
 
 
 def _can_leave(store: Stmt, loop: Parallel, kernel: Kernel, context: Context) -> bool:
-    if not isinstance(store, Store) or store.target.buffer.scope is not Scope.GLOBAL or store.target.dtype.bits != 16:
+    if not isinstance(store, Store | Atomic) or store.target.buffer.scope is not Scope.GLOBAL:
+        return False
+    if not (store.target.dtype.bits in (16, 32) if isinstance(store, Store) else _is_plain_sum(store)):
+        return False
+    if store.target.dtype.bits == 32 and not KNOBS.get("wide", 1):
         return False
     tensor, swept = store.target.buffer.root, box(store.target, loop)
     if swept is None or swept[1] != (0, 1):
         return False
     region = swept[0]
-    reason = tensor_maps.obstacle(region, context)
-    uses = sum(buffer_of(o).root is tensor for s in walk(kernel.body) for o in (*s.written_operands(), *read_by(s)))
-    if uses > 1 or not _moves_on_each_trip(region, kernel):
+    reason = tensor_maps.obstacle(region, context, stores=True)
+    users = [s for s in walk(kernel.body) if tensor in effects(map_blocks(s, lambda _: ())).buffers]
+    if isinstance(store, Atomic):
+        alone = all(_is_plain_sum(user) and tensor not in user.value.buffers for user in users)
+    else:
+        alone = len(users) == 1 and tensor not in effects(*users).reads and _moves_on_each_trip(region, kernel)
+    if not alone:
         reason = f"something else may touch this part of {tensor.name} while the store is under way"
-    if any(context.informed(start).low < 0 for start in region.origin):
-        reason = f"the tile may start before {tensor.name} does"
     if reason:
         context.remark("store", f"does not use TMA: {reason}", store.at, missed=True)
     return reason is None
+
+
+def _is_plain_sum(stmt: Stmt) -> TypeGuard[Atomic]:
+    unordered = isinstance(stmt, Atomic) and (stmt.operator, stmt.order, stmt.result) == ("add", "relaxed", None)
+    return unordered and next(iter(effects(stmt).writes)).dtype in (FLOAT16, BFLOAT16, FLOAT32)
 
 
 def _moves_on_each_trip(region: Region, kernel: Kernel) -> bool:
@@ -131,29 +149,32 @@ def _moves_on_each_trip(region: Region, kernel: Kernel) -> bool:
 
 
 def _divert(loop: Parallel, stores: list[Stmt], layouts: dict[Buffer, Layout | SharedLayout]) -> Block:
-    assert loop.layout is not None and (tiling := Tiling.of(loop.layout)) is not None
-    body, copies = list(loop.body), []
+    assert loop.layout is not None
+    tiling, body, copies = Tiling.known(loop.layout), list(loop.body), []
     for store in stores:
-        assert isinstance(store, Store) and (swept := box(store.target, loop)) is not None
+        assert isinstance(store, Store | Atomic)
+        swept = box(store.target, loop)
+        assert swept is not None
         name, dtype = store.target.buffer.name, store.target.dtype
         result = Buffer.of(f"{name}_out", loop.layout.shape, dtype, Scope.FRAGMENT, store.at)
-        width = next(columns for columns in (64, 32, 16) if tiling.span % columns == 0)
+        width = next(columns for columns in (64, 32, 16) if tiling.span % columns == 0 and columns * dtype.bytes <= 128)
         panels = tiling.slabs * tiling.span // width
         kept = panels if result.size_bytes <= ROOMY_BYTES else 2 - panels % 2
         shape = len(tiling.team) // WARP, kept, 16, width
         scratch = Buffer.of(f"{name}_panels", shape, dtype, Scope.SHARED, store.at)
-        layouts[result], layouts[scratch] = loop.layout, SharedLayout(16, 2 * width, 2 * width)
-        body[body.index(store)] = replace(store, target=result.load(*loop.vars))
-        copies.append(Copy(result.whole, swept[0], scratch=scratch, at=store.at))
+        layouts[result], layouts[scratch] = loop.layout, SharedLayout(16, *[width * dtype.bytes] * 2)
+        body[body.index(store)] = Store(result.load(*loop.vars), store.value, at=store.at)
+        copies.append(Copy(result.whole, swept[0], scratch=scratch, adds=isinstance(store, Atomic), at=store.at))
     return (replace(loop, body=tuple(body)), *copies)
 
 
 def panel_stores(copy: Copy, layout: Layout, thread: Expr, registers: Buffer) -> Block:
     """Each warp's instructions for such a copy, given the `registers` that hold its source."""
-    assert copy.scratch is not None and (tiling := Tiling.of(layout)) is not None
-    scratch, at = copy.scratch, copy.at
+    assert copy.scratch is not None
+    tiling, scratch, at = Tiling.known(layout), copy.scratch, copy.at
     _, kept, _, width = scratch.static_shape
-    descriptor = tensor_maps.tensor_map(copy.target.buffer, dict(zip(copy.target.axes, (16, width))), 2 * width)
+    row_bytes = width * scratch.dtype.bytes
+    descriptor = tensor_maps.tensor_map(copy.target.buffer, dict(zip(copy.target.axes, (16, width))), row_bytes)
     warp, lane = (thread - layout.first_thread) // WARP, thread % WARP
 
     def panel(number: Expr) -> Iterator[Stmt]:
@@ -164,12 +185,19 @@ def panel_stores(copy: Copy, layout: Layout, thread: Expr, registers: Buffer) ->
             row = scratch.address(warp, slot, lane % 16, column * 16 + lane // 16 * 8)
             return (StoreMatrix(row, registers.address(first + column * 8), 4, at=at),)
 
+        def pair(n: Expr) -> Block:
+            place = scratch.address(warp, slot, lane // 4 + n % 2 * 8, n // 2 * 8 + lane % 4 * 2)
+            return (VectorMove(place, registers.address(first + n * 2), 8, at=at),)
+
         where = tensor_maps.coordinates(copy.target.indices(corner))
         yield from (BulkWait(kept - 1, at=at), WarpBarrier(at=at))
-        yield from repeat("column", width // 16, block_of_16)
+        if scratch.dtype.bits == 16:
+            yield from repeat("column", width // 16, block_of_16)
+        else:
+            yield from repeat("pair", width // 4, pair)
         yield from (ProxyFence(at=at), WarpBarrier(at=at))
         yield from by_one_lane(
-            TensorStore(descriptor, where, scratch.address(warp, slot, 0, 0), at=at), BulkCommit(at=at)
+            TensorStore(descriptor, where, scratch.address(warp, slot, 0, 0), copy.adds, at=at), BulkCommit(at=at)
         )
 
     return repeat("panel", tiling.slabs * tiling.span // width, panel)

@@ -12,7 +12,7 @@ scalar loop. Conversions to narrow floats are made two at a time.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import gcd
 
@@ -32,6 +32,7 @@ from tilewright.passes.context import VECTOR_BYTES, Context
 from tilewright.passes.rewriting import repeat, temporary
 
 WIDEST = 32
+_Move = Callable[..., Instruction]
 
 
 @dataclass(frozen=True)
@@ -210,13 +211,13 @@ class _Vectorizer:
             size //= 2
         return size if size * 8 > bits else 0
 
-    def _moves(self, kind: type[Instruction], target: Element, source: Element | None, size: int, *more: Expr) -> Block:
+    def _moves(self, kind: _Move, target: Element, source: Element | None, size: int, *more: Expr) -> Block:
         count = size * 8 // target.dtype.bits
         self.widened = True
 
         def move(number: Expr) -> Block:
             ends = _address(target, number * count), source and _address(source, number * count)
-            return (kind(*ends, size, *more, at=self._at),)  # type: ignore[call-arg]
+            return (kind(*ends, size, *more, at=self._at),)
 
         return repeat("chunk", self._width // count, move)
 
@@ -284,7 +285,7 @@ class _Vectorizer:
         body, pairs = self._pair_conversions(body)
         return (*before, *self._scalar(body), *pairs, *after)
 
-    def _writing(self, group: list[_Use], size: int) -> type[Instruction] | None:
+    def _writing(self, group: list[_Use], size: int) -> _Move | None:
         match group:
             case [_Use(writer=Atomic(result=None, operator="add", order="relaxed"), element=element)]:
                 wide = element.dtype in (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16) and size >= 8

@@ -112,12 +112,15 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
                         counted = T.And(seen, row + j < q_length) if p.packed else seen
                         weight, slope = weight_and_slope(p, scores[i, j], row_lse[j], counted)
                         weights[i, j] = weight
-                        d_scores[i, j] = slope * (d_weights[i, j] - row_delta[j])
+                        scores[i, j] = slope
                     T.gemm(weights, do, dv, policy=BY_ROWS)
-                    T.gemm(d_scores, q, dk, policy=BY_ROWS)
+                    for i, j in T.Parallel(block_n, block_m):
+                        d_scores[i, j] = scores[i, j] * (d_weights[i, j] - row_delta[j])
                     if not deterministic:
                         T.copy(d_scores, d_scores_shared)
                         T.gemm(d_scores_shared, k, dq, transpose_A=True, clear_accum=True)
+                    T.gemm(d_scores, q, dk, policy=BY_ROWS)
+                    if not deterministic:
                         T.atomic_add(p.rows(dQ_sum, b, q_head, q_first + row, block_m), dq)
 
             for i, j in T.Parallel(block_n, dim):
@@ -161,8 +164,9 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
                     T.gemm(do, v, d_weights, transpose_B=True, policy=BY_ROWS, clear_accum=True)
                     for i, j in T.Parallel(queries, keys):
                         seen = p.sees(place + i, tile * keys + j, k_length) if p.needs_mask(keys) else None
-                        slope = weight_and_slope(p, scores[i, j], row_lse[i], seen)[1]
-                        d_scores[i, j] = slope * (d_weights[i, j] - row_delta[i])
+                        scores[i, j] = weight_and_slope(p, scores[i, j], row_lse[i], seen)[1]
+                    for i, j in T.Parallel(queries, keys):
+                        d_scores[i, j] = scores[i, j] * (d_weights[i, j] - row_delta[i])
                     T.gemm(d_scores, k, dq, policy=BY_ROWS)
                 for i, j in T.Parallel(queries, dim):
                     dq[i, j] *= p.score_scale

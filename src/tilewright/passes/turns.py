@@ -1,0 +1,58 @@
+"""Has the consumer warpgroups take turns to issue their products, so that one's arithmetic runs under the others'.
+
+A turn covers a run of products with nothing between them but waits for their operands. It cannot deadlock: a
+warpgroup that waits for its turn has already given back every slot that the holder may be waiting to see refilled.
+Two consumers fall into this rhythm by themselves, so it is for three or more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.ir.arithmetic import equal, select
+from tilewright.ir.buffers import Scope
+from tilewright.ir.expr import Const
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import Block, For, Let, Role, Stmt, Store
+from tilewright.ir.tiles import Gemm
+from tilewright.ir.traverse import branch, find
+from tilewright.isa.base import WARPGROUP
+from tilewright.isa.mbarrier import MbarrierWait
+from tilewright.isa.sync import Barrier, BarrierArrive
+from tilewright.passes.context import KNOBS, Context
+from tilewright.passes.rewriting import rewrite_blocks, team_thread
+
+
+def take_turns(kernel: Kernel, consumers: Role, context: Context) -> Role:
+    count = len(consumers.threads) // WARPGROUP
+    loops = [loop for loop in find(consumers.body, For) if loop.stages and sum(map(_is_product, loop.body)) > 1]
+    if count < KNOBS.get("turns", 3) or not loops:
+        return consumers
+    context.remark("overlap", "the warpgroups take turns to issue their products", loops[0].at)
+    own, pair, at = team_thread(kernel, consumers.threads) // WARPGROUP, Const(2 * WARPGROUP), consumers.at
+    take = Barrier(own + 1, pair, at=at)
+    give = BarrierArrive(select(equal(own, count - 1), 1, own + 2), pair, at=at)
+
+    def visit(block: Block) -> Iterator[Stmt]:
+        holding = False
+        for position, stmt in enumerate(block):
+            if not _is_product(stmt):
+                yield stmt
+                continue
+            following = next((later for later in block[position + 1 :] if not _only_waits(later)), None)
+            yield from (stmt,) if holding else (replace(take, at=stmt.at), stmt)
+            if not (holding := _is_product(following)):
+                yield replace(give, at=stmt.at)
+
+    # The first turn is the first warpgroup's, which also takes the one that is left over at the end.
+    body = rewrite_blocks(consumers.body, visit)
+    return replace(consumers, body=(*branch(equal(own, count - 1), (give,)), *body, *branch(equal(own, 0), (take,))))
+
+
+def _is_product(stmt: Stmt | None) -> bool:
+    return isinstance(stmt, Gemm) and stmt.unit == "wgmma"
+
+
+def _only_waits(stmt: Stmt) -> bool:
+    return isinstance(stmt, Let | MbarrierWait) or (isinstance(stmt, Store) and stmt.target.buffer.scope is Scope.LOCAL)
