@@ -10,7 +10,7 @@ import pytest
 
 from tilewright import cuda
 
-pytestmark = pytest.mark.package
+pytestmark = pytest.mark.network
 
 ROOT = Path(__file__).parents[2]
 
