@@ -92,7 +92,7 @@ def loop(d):
 
 
 def _rows(d):
-    return d.extent() if d.awkward(40) else 64 * d.pick(max(d.threads // 128, 1), 1, 2)
+    return d.extent() if d.awkward(40) or d.threads < 32 else 64 * d.pick(max(d.threads // 128, 1), 1, 2)
 
 
 def tiled_product(d):

@@ -22,7 +22,7 @@ def sum_type(d, dtype):
 
 
 def depth_for(d, dtype):
-    if d.awkward(30):
+    if d.awkward(30) or d.threads < 32:
         return d.extent()
     return d.pick(32, 64, 128) if "8" in dtype else d.pick(32, 16, 64, 64, 48)
 

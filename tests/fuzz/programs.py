@@ -23,7 +23,7 @@ def write(rng, multiprocessors=MULTIPROCESSORS):
         core = d.weighted({control.tiled_product: 12, control.attention: 6, control.loop: 1})
     else:
         d.threads = d.pick(128, 32, 64, 128, 256, 96, 160, 192, 512, 1, 20, 48, 100)
-        d.extents = [d.pick(*_ODD_EXTENTS) for _ in range(3)]
+        d.extents = [d.pick(*(n for n in _ODD_EXTENTS if n <= 8 * d.threads)) for _ in range(3)]
         core = d.weighted({None: 12, control.tiled_product: 3, control.attention: 1, control.loop: 3})
     grid = _grid(d, multiprocessors)
     d.counters = [Counter(name, count) for name, count in zip(("bx", "by", "bz"), grid)]

@@ -18,7 +18,7 @@ def element(tile, *indices):
 
 
 def fitted(value, dtype, limit=None):
-    """The value in `dtype`. One that may exceed the limit is folded by a remainder, which unlike a clamp hides no fault."""
+    """The value in `dtype`. Past the limit it is folded by a remainder, which unlike a clamp hides no fault."""
     if value.bound > min(limit or EXACT[dtype], EXACT[dtype]):
         value = Value(f"({fitted(value, 'int32').text} % 7 - 3)", "int32", SMALL)
     return value if value.dtype == dtype else Value(f'T.cast({value.text}, "{dtype}")', dtype, value.bound)

@@ -51,6 +51,7 @@ def _segments(kernel: Kernel) -> list[range]:
     barriers = find(kernel.body, Barrier)
     if kernel.lowered or contains(kernel.body, Wgmma, BarrierArrive) or any(b.threads for b in barriers):
         cuts.update(range(0, kernel.threads, WARPGROUP))
+        cuts.add(kernel.threads // WARP * WARP)  # whole warps run instructions that a last, partial one cannot
     varying: set[Var] = {kernel.thread}
     for stmt, team in _with_teams(kernel.body, range(kernel.threads)):
         differs = isinstance(stmt, Elect) or any(not varying.isdisjoint(expr.variables) for expr in expressions(stmt))
