@@ -24,7 +24,7 @@ from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import Effects, branch, contains, effects, find, renew, substitute_in
 from tilewright.isa.base import WARPGROUP, Instruction
 from tilewright.isa.tensor_core import WgmmaWait
-from tilewright.passes.context import Context, Tactic
+from tilewright.passes.context import KNOBS, Context, Tactic
 from tilewright.passes.register_budget import BASE_REGISTERS, budget, fragment_registers
 from tilewright.passes.rewriting import rewrite_blocks
 from tilewright.passes.slots import has_producer
@@ -42,7 +42,9 @@ def overlap_products(kernel: Kernel, context: Context) -> Kernel:
                 yield loop
                 continue
             runs = TRUE if context.informed(loop.extent).low > 0 else less(0, loop.extent)
-            parts = _rotated(kernel, loop, context) if context.allows(Tactic.OVERLAP) else None
+            parts = (
+                _rotated(kernel, loop, context) if context.allows(Tactic.OVERLAP) and KNOBS.get("overlap", 1) else None
+            )
             steady, ending = parts or _with_product_in_flight(kernel, loop, context)
             yield from branch(runs, steady) if ending else steady
             # Slots that the ending does not need are given back first, so that the next tile's loads can start.

@@ -48,10 +48,8 @@ def _place(block: Block) -> Iterator[Stmt]:
             continue
         refilled = {fill.ring for fill in find((stmt,) if stmt else (), Produce)}
         due = [stmt, *(release for release in put_off if release.ring in refilled)]
-        ended = max(
-            (n for n, gemm in enumerate(flying, 1) if any(s is None or _needs(s, gemm) for s in due)), default=0
-        )
-        if ended:
+        needed = (n for n, gemm in enumerate(flying, 1) if any(s is None or _needs(s, gemm) for s in due))
+        if ended := max(needed, default=0):
             still_flying = {gemm.c.buffer for gemm in flying[ended:]}
             retired = tuple(region for region in _operands(flying[:ended]) if region.buffer not in still_flying)
             yield WgmmaWait(len(flying) - ended, retired, at=flying[ended - 1].at)

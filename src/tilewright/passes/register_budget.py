@@ -10,10 +10,13 @@ from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import find
 from tilewright.isa.base import WARPGROUP
 from tilewright.layout import Layout
+from tilewright.passes.context import Context, Tactic
 
 REGISTERS_PER_SM = 65536
 MOST_THREADS = 1024
 MOST_TRADED = 240
+MOST_BLOCKS_PER_SM = 3
+DRIVER_SHARED_BYTES = 1024
 BASE_REGISTERS = 26
 """What ptxas keeps for addresses and counters beside a `wgmma`'s operands."""
 
@@ -59,6 +62,13 @@ def can_start(kernel: Kernel, blocks_per_sm: int) -> bool:
     """ptxas insists that any one instruction fits the registers that a thread starts with."""
     largest = max((fragment_registers(kernel, gemm.c.buffer) for gemm in find(kernel.body, Gemm)), default=0)
     return min(largest, 128) + BASE_REGISTERS + 4 <= budget(kernel, blocks_per_sm).entry
+
+
+def resident_blocks(kernel: Kernel, shared_bytes: int, context: Context) -> int:
+    """How many blocks, each with a producer, a multiprocessor should hold."""
+    fitting = context.arch.shared_bytes_per_sm // (shared_bytes + DRIVER_SHARED_BYTES)
+    counts = range(min(fitting, MOST_BLOCKS_PER_SM) if context.allows(Tactic.OCCUPANCY) else 1, 1, -1)
+    return next((n for n in counts if can_start(kernel, n) and budget(kernel, n).consumer >= consumer_needs(kernel)), 1)
 
 
 def can_afford_producer(kernel: Kernel) -> bool:

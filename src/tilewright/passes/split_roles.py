@@ -26,7 +26,7 @@ from tilewright.isa.sync import SetRegisters, WarpBarrier
 from tilewright.isa.tma import TensorLoad
 from tilewright.isa.warp import Shuffle
 from tilewright.passes.context import Context, Tactic
-from tilewright.passes.register_budget import budget, can_start, consumer_needs
+from tilewright.passes.register_budget import budget, resident_blocks
 from tilewright.passes.rewriting import local
 from tilewright.passes.slicing import project
 from tilewright.passes.slots import has_producer, in_slot, stacked
@@ -34,9 +34,6 @@ from tilewright.passes.tensor_maps import Boxes, boxes
 from tilewright.passes.tile_order import BLOCKS_PER_SM
 from tilewright.passes.tile_stores import by_one_lane
 from tilewright.passes.turns import take_turns
-
-DRIVER_SHARED_BYTES = 1024
-MOST_BLOCKS_PER_SM = 3
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,8 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
             start = -(-end // 8) * 8
             placement[buffer] = range(start, end := start + buffer.size_bytes)
 
-    blocks_per_sm = _blocks_per_sm(kernel, end, context)
+    if (blocks_per_sm := resident_blocks(kernel, end, context)) > 1:
+        context.used.add(Tactic.OCCUPANCY)
     registers, at = budget(kernel, blocks_per_sm), kernel.at
     trades = registers.consumer > registers.entry
     threads = kernel.threads + WARPGROUP
@@ -114,15 +112,6 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
         blocks_per_sm=blocks_per_sm,
         entry_registers=registers.entry if trades else 0,
     )
-
-
-def _blocks_per_sm(kernel: Kernel, shared_bytes: int, context: Context) -> int:
-    fitting = context.arch.shared_bytes_per_sm // (shared_bytes + DRIVER_SHARED_BYTES)
-    for count in range(min(fitting, MOST_BLOCKS_PER_SM) if context.allows(Tactic.OCCUPANCY) else 1, 1, -1):
-        if can_start(kernel, count) and budget(kernel, count).consumer >= consumer_needs(kernel):
-            context.used.add(Tactic.OCCUPANCY)
-            return count
-    return 1
 
 
 class _Splitter:

@@ -19,6 +19,7 @@ from tilewright.ir.expr import Const, Expr, Var
 from tilewright.ir.program import SM_COUNT, Kernel
 from tilewright.ir.rings import Produce
 from tilewright.ir.statements import For, If, Let, Store
+from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import buffers_in, contains, effects, expressions, find, walk
 from tilewright.passes.context import KNOBS, Context, Tactic
 from tilewright.passes.independence import blocks_are_independent
@@ -53,13 +54,14 @@ def order_tiles(kernel: Kernel, context: Context) -> Kernel:
         return replace(kernel, grid=(total,), block_indices=(tile,), body=body)
 
     context.used.add(Tactic.PERSISTENCE)
-    uneven = uneven or loops * KNOBS.get("tickets", 0)
-    how = "draw their tiles from a counter" if uneven else "take several tiles each"
+    # Where arithmetic lies between products, multiprocessors keep different paces even on equal tiles.
+    draws = bool(uneven) or any(len(find(loop.body, Gemm)) > 1 for loop in loops) or bool(KNOBS.get("tickets"))
+    how = "draw their tiles from a counter" if draws else "take several tiles each"
     context.remark("schedule", f"blocks are persistent, and {how}", kernel.at)
     resident = SM_COUNT * BLOCKS_PER_SM
     # With equal tiles, blocks beyond those needed for the same number of rounds would only share the power budget.
     blocks = (
-        minimum(total, resident) if uneven else minimum(ceildiv(total, maximum(ceildiv(total, resident), 1)), resident)
+        minimum(total, resident) if draws else minimum(ceildiv(total, maximum(ceildiv(total, resident), 1)), resident)
     )
     block = Var.below("block", blocks)
     rounds = total // maximum(blocks, 1) + select(less(block, total % maximum(blocks, 1)), 1, 0)
@@ -67,7 +69,7 @@ def order_tiles(kernel: Kernel, context: Context) -> Kernel:
     variables = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.LOCAL and not buffer.shape]
     resets = [Store(variable.load(), Const(0, variable.dtype), at=kernel.at) for variable in variables]
     steps = (Let(tile, block + turn * blocks, at=kernel.at), *resets, *body)
-    loop = For(turn, rounds, steps, "tiles", tickets=total if uneven else None, at=kernel.at)
+    loop = For(turn, rounds, steps, "tiles", tickets=total if draws else None, at=kernel.at)
     return replace(kernel, grid=(blocks,), block_indices=(block,), body=(loop,))
 
 

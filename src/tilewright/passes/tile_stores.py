@@ -77,14 +77,10 @@ def _holds_accumulator_rows(loop: Parallel) -> bool:
 
 def _forwarded(loop: Parallel, copy: Stmt | None, kernel: Kernel) -> Parallel | None:
     """The loop storing straight to the tensor, if all it does with a shared tile is to fill it for `copy`."""
-    match copy:
-        case Parallel(
-            body=(Store(target=target, value=Load() as source) | Atomic(target=target, value=Load() as source),)
-        ):
-            tile = source.buffer
-        case _:
-            return None
-    if tile.scope is not Scope.SHARED:
+    if not isinstance(copy, Parallel) or len(copy.body) != 1 or not isinstance(move := copy.body[0], Store | Atomic):
+        return None
+    target, source = move.target, move.value
+    if not isinstance(source, Load) or (tile := source.buffer).scope is not Scope.SHARED:
         return None
     fills = [s for s in walk(loop.body) if isinstance(s, Store) and s.target.buffer.root is tile.root]
     if (
