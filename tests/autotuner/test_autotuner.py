@@ -7,8 +7,9 @@ import tilewright
 import tilewright.language as T
 from tests.support.small_kernels import increment, scale_program, shifted
 from tilewright import TilewrightError
-from tilewright.autotuner import AutoTuner, portable, set_autotune_inputs
+from tilewright.autotuner import AutoTuner, set_autotune_inputs
 from tilewright.profiler import Profiler
+from tilewright.runtime import portable
 
 QUICK = {"warmup": 0, "rep": 0}
 

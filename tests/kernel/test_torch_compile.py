@@ -14,14 +14,14 @@ def test_kernels_and_jitted_functions_stay_in_one_graph(device):
     shift, bump, make = tilewright.jit(shifted), tilewright.jit(increment), tilewright.jit(scale_program, out_idx=[1])
 
     @torch.compile(fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor")
-    def model(x, tile):
+    def model(x, tile, factor):
         y = double(x + 1)
         bump(y)
-        return make(x.shape[0], factor=3.0)(shift(y, 0.5, tile=tile)) - 1
+        return make(x.shape[0], factor=factor)(shift(y, 0.5, tile=tile)) - 1
 
-    for n, tile in [(6, 32), (9, 64), (70, 96)]:
+    for n, tile, factor in [(6, 32, 3.0), (9, 64, 0.5), (70, 96, 4.0)]:
         x = torch.arange(n, dtype=torch.float32, device=device)
-        torch.testing.assert_close(model(x, tile), ((x + 1) * 2 + 1.5) * 3 - 1)
+        torch.testing.assert_close(model(x, tile, factor), ((x + 1) * 2 + 1.5) * factor - 1)
 
 
 def test_the_custom_operator_passes_opcheck(device):

@@ -28,7 +28,7 @@ def test_a_compiled_training_step_matches_the_eager_one(device):
         inputs = [random(device, torch.float16, *shape).requires_grad_() for shape in ((1, 10, 32), (32,), (96, 32))]
         out = function(*inputs, order)
         results.append([out, *torch.autograd.grad(out, inputs, random(device, torch.float16, *out.shape))])
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)  # the compiler may round the activation otherwise
 
 
 @plain_modes

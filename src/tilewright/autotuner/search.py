@@ -11,17 +11,16 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.autotuner import jobs, portable
+from tilewright.autotuner import jobs, remote
 from tilewright.autotuner.probe import Probe
 from tilewright.cuda import driver
-from tilewright.diagnostics import ArgumentError, ProgramError, TilewrightError, warn
+from tilewright.diagnostics import ArgumentError, TilewrightError
 from tilewright.kernel.compiled import JITKernel
 from tilewright.profiler import TensorSupplyType
 from tilewright.runtime import binding, cache, dispatch, fingerprint, targets
 from tilewright.runtime.arrays import HOST
 
 _log = logging.getLogger("tilewright")
-_MOST_SUBMITTED = 256
 
 Config = dict[str, Any]
 
@@ -78,6 +77,12 @@ class _Candidate:
     def device(self) -> driver.Device | None:
         ordinal = dispatch.device_of(self.call)
         return None if ordinal == HOST else driver.Device(ordinal)
+
+    @functools.cached_property
+    def order(self) -> remote.Order | None:
+        """What to compile, unless the interpreter runs it."""
+        target = self.device and targets.for_device(self.device, self.kernel._target)
+        return target and remote.Order(self.kernel._builder, target, self.call.guards)
 
 
 @contextmanager
@@ -164,8 +169,8 @@ class Search:
         checks = [fingerprint.of_function(function) for function in (reference, settings.manual_check_prog)]
         parts.append(repr((checks, settings.rtol, settings.atol, settings.max_mismatched_ratio, settings.backend)))
         for each in candidates:
-            builder, device = each.kernel._builder, each.device
-            built = builder.key(targets.for_device(device, each.kernel._target), each.call.guards) if device else None
+            builder, device, order = each.kernel._builder, each.device, each.order
+            built = order and builder.key(order.target, order.guards)
             where = (device.name, device.sm_count) if device else os.environ.get("TILEWRIGHT_SIMULATE")
             numbers = {name: value for name, value in each.call.values.items() if name.startswith("n")}
             numbers |= {name: each.call.values[name] for name in _integer_scalars(each.kernel)}
@@ -173,32 +178,21 @@ class Search:
         return fingerprint.digest("tuning", *parts)
 
     def _compile(self, candidates: list[_Candidate]) -> list[_Candidate]:
-        work = {each.number: functools.partial(self._compile_one, each) for each in candidates}
-        workers = _MOST_SUBMITTED if self._settings.executor else len(os.sched_getaffinity(0))
-        built = {number for number, _ in self._each("compiling", dict(work), workers)}
-        return [each for each in candidates if each.number in built]
+        orders = {each.number: each.order for each in candidates if each.order}
+        entries: dict[int, cache.Entry] = {}
+        if executor := self._settings.executor:
+            with _progress(f"compiling {self._name} on the executor", len(orders)) as advance:
+                entries = remote.build_all(executor, orders, self._settings.timeout, advance)
 
-    def _compile_one(self, candidate: _Candidate) -> None:
-        builder, guards = candidate.kernel._builder, candidate.call.guards
-        if candidate.device is None:
-            builder.prepared()
-            return
-        target, entry = targets.for_device(candidate.device, candidate.kernel._target), None
-        if (executor := self._settings.executor) and (key := builder.key(target, guards)) and not cache.read(key):
-            try:
-                their_key, built = executor.submit(
-                    portable.build, portable.pack(builder.program), target, guards
-                ).result()
-            except Exception as error:
-                if isinstance(error, ProgramError):
-                    raise
-                warn(f"the executor failed with {type(error).__name__}, so this process compiles in its place")
-            else:
-                if their_key == key:
-                    cache.write(key, entry := built)
-                else:
-                    warn("a worker has another compiler, header or Tilewright, so this process compiles in its place")
-        builder.variant(target, guards, entry)
+        def build(each: _Candidate) -> object:
+            builder, order = each.kernel._builder, each.order
+            return (
+                builder.variant(order.target, order.guards, entries.get(each.number)) if order else builder.prepared()
+            )
+
+        work = {each.number: functools.partial(build, each) for each in candidates}
+        built = {number for number, _ in self._each("compiling", dict(work), len(os.sched_getaffinity(0)))}
+        return [each for each in candidates if each.number in built]
 
     def _measure(self, candidates: list[_Candidate]) -> dict[str, Any]:
         latencies: dict[int, float] = {}
@@ -226,15 +220,14 @@ class Search:
         }
 
     def _screen(self, candidate: _Candidate, probe_on: Callable[[driver.Device], Probe]) -> None:
-        kernel, call, device = candidate.kernel, candidate.call, candidate.device
-        if device is None:
+        kernel, call, device, order = candidate.kernel, candidate.call, candidate.device, candidate.order
+        if device is None or order is None:
             trial = functools.partial(kernel, *kernel.get_profiler()._expendable(candidate.inputs))
             ((_, outcome),) = jobs.run_all([trial], 1, self._settings.timeout)
             if isinstance(outcome, Exception):
                 raise outcome
         elif self._settings.isolate:
-            variant = kernel._builder.variant(targets.for_device(device, kernel._target), call.guards)
-            probe_on(device).screen(kernel._signature, variant, call)
+            probe_on(device).screen(kernel._signature, order.builder.variant(order.target, order.guards), call)
 
     def _time(self, candidate: _Candidate, best: float | None) -> float:
         settings, profiler, inputs = self._settings, candidate.kernel.get_profiler(), candidate.inputs

@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from operator import index
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -79,7 +80,15 @@ def _fixed(value: Any) -> Any:
 
     if isinstance(value, tuple):
         return tuple(_fixed(item) for item in value)
-    return symbolic_shapes.guard_scalar(value) if type(value) in (int, float) else value
+    if type(value) is float and _has_symbolic_floats():
+        return symbolic_shapes.guard_scalar(value)
+    return index(value) if type(value) is int else value
+
+
+@untraced
+def _has_symbolic_floats() -> bool:
+    """Older tracers keep every float constant, and cannot read `guard_scalar`."""
+    return not sys.modules["torch"]._dynamo.config.specialize_float
 
 
 @untraced

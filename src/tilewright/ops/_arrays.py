@@ -19,8 +19,10 @@ def is_torch(array: object) -> bool:
 
 def _library(array: object) -> Any:
     """NumPy or CuPy, if the array is theirs."""
-    modules = (sys.modules[name] for name in ("numpy", "cupy") if name in sys.modules)
-    return next((module for module in modules if isinstance(array, module.ndarray)), None)
+    for name in ("numpy", "cupy"):
+        if name in sys.modules and isinstance(array, sys.modules[name].ndarray):
+            return sys.modules[name]
+    return None
 
 
 def is_array(value: object) -> bool:

@@ -54,7 +54,7 @@ class Dispatcher:
     def __init__(
         self,
         signature: Signature,
-        variant: Callable[[driver.Device, Guards], tuple[Plan, bytes]],
+        variant: Callable[[driver.Device, Guards], tuple[Plan, bytes | driver.Module]],
         on_host: Callable[[Call], Callable[[], Any]],
     ) -> None:
         self.signature, self._variant, self._on_host = signature, variant, on_host

@@ -73,9 +73,7 @@ class _Site:
     def __init__(self, module: driver.Module, step: Launch) -> None:
         self.step, self.function = step, module.function(step["function"])
         self.function.allow_shared_bytes(step["shared_bytes"])
-        self._template = driver.launch_config(
-            (1,), (step["threads"],), step["shared_bytes"], cooperative=step["cooperative"]
-        )
+        self._template = driver.launch_config((1,), (step["threads"],), step["shared_bytes"], **plan.attributes(step))
         self._codes = [_code(argument) for argument in step["arguments"]]
         self._config_offset = struct.calcsize(f"@{''.join(self._codes)}0Q")
         rank = len(step["grid"])
@@ -158,10 +156,10 @@ def _fail(step: plan.Require) -> None:
 class Launcher:
     """`lines` runs the plan, given `namespace`, a `stream`, and a variable for each parameter, size and scratch."""
 
-    def __init__(self, device: driver.Device, signature: Signature, variant: Plan, cubin: bytes) -> None:
+    def __init__(self, device: driver.Device, signature: Signature, variant: Plan, code: bytes | driver.Module) -> None:
         self.device, self.signature, self.plan = device, signature, variant
         steps = plan.launches(variant["steps"])
-        module = device.load(cubin) if steps else None
+        module = code if isinstance(code, driver.Module) else device.load(code) if steps else None
         self.sites = [_Site(module, step) for step in steps if module]
         self.counters = Counters(device, variant["counter_bytes"]) if variant["counter_bytes"] else None
         self.namespace: dict[str, Any] = {
