@@ -11,6 +11,7 @@ from tilewright.ir.buffers import Buffer
 from tilewright.ir.dtypes import FLOAT64, INT64, UINT64
 from tilewright.ir.expr import Address, Const, Expr, Op, Var
 from tilewright.ir.operators import COMPARISONS
+from tilewright.isa import foreign
 from tilewright.isa.base import Instruction, Writer
 from tilewright.isa.machine import Machine, np
 
@@ -92,8 +93,9 @@ class Extern(Instruction):
         return iter(self.written)
 
     def cuda(self, out: Writer) -> str:
-        operands = (c_string(operand) if isinstance(operand, str) else out.expr(operand) for operand in self.operands)
-        return out.define(self.result, f"{self.function}({', '.join(operands)})")
+        operands = (c_string(item) if isinstance(item, str) else foreign.argument(out, item) for item in self.operands)
+        call = f"{self.function}({', '.join(operands)})"
+        return out.define(self.result, foreign.result(out, call, self.result.dtype) if self.result else call)
 
     def simulate(self, machine: Machine) -> None:
         raise ExecutionError(

@@ -64,7 +64,8 @@ class _Placer:
         return any(conflict(a, b, self._kernel, across) for b in later for a in earlier)
 
     def _touches(self, stmt: Stmt, team: range, by_hand: bool) -> Touches:
-        return {touch: None for touch in touches(stmt, team, self._kernel, by_hand) if touch.root in self._watched}
+        found = touches(stmt, team, self._kernel, by_hand, self._context)
+        return {touch: None for touch in found if touch.root in self._watched}
 
     def block(self, block: Block, team: range, by_hand: bool) -> _Part:
         return self._sequence(list(self._parts(block, team, by_hand)), {})

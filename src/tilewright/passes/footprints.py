@@ -21,7 +21,9 @@ from tilewright.isa.atomics import Atomic
 from tilewright.isa.moves import AsyncCopy
 from tilewright.isa.tensor_core import WgmmaWait
 from tilewright.layout.fitting import tabulate
+from tilewright.passes.context import Context
 from tilewright.passes.enumeration import LARGEST_TABLE, tables, within
+from tilewright.passes.matrix_moves import matrix_move
 from tilewright.passes.pack_shared import overlap
 
 NOBODY, SEVERAL = -1, -2
@@ -39,6 +41,8 @@ class Touch:
     by_hand: bool = False
     """Whether it lies in a role that synchronises with the others by itself."""
     thread: Var = field(default=_AXES[0], compare=False)
+    by_warp: bool = False
+    """Whether a warp makes it as one, so that an element passes through other lanes than its holder."""
 
     @cached_property
     def root(self) -> Buffer:
@@ -74,7 +78,7 @@ class Touch:
         inside = within(indices, shape)
         where, who = tuple(index[inside] for index in indices), np.broadcast_to(threads, inside.shape)[inside]
         found[where] = who
-        shared = found[where] != who
+        shared = (found[where] != who) | self.by_warp
         found[tuple(index[shared] for index in where)] = SEVERAL
         return found
 
@@ -100,8 +104,9 @@ class Touch:
         return False
 
 
-def touches(stmt: Stmt, team: range, kernel: Kernel, by_hand: bool) -> Iterator[Touch]:
+def touches(stmt: Stmt, team: range, kernel: Kernel, by_hand: bool, context: Context) -> Iterator[Touch]:
     """Of a collective statement and all inside it, or else of the statement's own operands."""
+    by_warp = isinstance(stmt, Parallel) and matrix_move(stmt, context) is not None
     for inner in walk((stmt,)) if stmt.collective else (stmt,):
         retired = inner.retires if isinstance(inner, WgmmaWait) else ()
         written = list(inner.written_operands())
@@ -113,7 +118,7 @@ def touches(stmt: Stmt, team: range, kernel: Kernel, by_hand: bool) -> Iterator[
                 visible = buffer.scope is Scope.SHARED and not buffer.arrive_counts
             if visible:
                 atomic = isinstance(inner, Atomic) and operand is inner.target and inner.operator != "exchange"
-                yield Touch(operand, writes, atomic, stmt, team, by_hand, kernel.thread)
+                yield Touch(operand, writes, atomic, stmt, team, by_hand, kernel.thread, by_warp)
 
 
 def conflict(earlier: Touch, later: Touch, kernel: Kernel, across: For | None = None) -> bool:

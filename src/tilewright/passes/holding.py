@@ -54,6 +54,9 @@ class Access:
                 return None
         return axes
 
+    def _iterations(self, numbers: np.ndarray) -> Sequence[np.ndarray]:
+        return np.unravel_index(numbers, self._extents) if self._extents else ()
+
     def _indices(self, iterations: Sequence[object], others: int | None) -> list[np.ndarray] | None:
         return tables(self.element.args, dict(zip(self.loop.vars, iterations)), others)
 
@@ -61,13 +64,12 @@ class Access:
     def _iteration_of(self) -> np.ndarray | None:
         """For each element, flat, the number of some iteration that reaches it, or -1."""
         numbers, shape = np.arange(prod(self._extents)), self.buffer.static_shape
-        indices = (
-            self._indices(np.unravel_index(numbers, self._extents), 0) if 0 < len(numbers) <= LARGEST_TABLE else None
-        )
+        indices = self._indices(self._iterations(numbers), 0) if 0 < len(numbers) <= LARGEST_TABLE else None
         if indices is None:
             return None
         found, inside = np.full(prod(shape), -1), np.broadcast_to(within(indices, shape), numbers.shape)
-        found[np.ravel_multi_index([index[inside] for index in indices], shape)] = numbers[inside]
+        reached = [np.broadcast_to(index, numbers.shape)[inside] for index in indices]
+        found[np.ravel_multi_index(reached, shape)] = numbers[inside]
         return found
 
     @cached_property
@@ -79,12 +81,12 @@ class Access:
             return frozenset(unsure)
         if self._iteration_of is None:
             return frozenset(unsure if self.accumulates else ())
-        iterations, shape = np.unravel_index(np.arange(prod(self._extents)), self._extents), self.buffer.static_shape
+        iterations, shape = self._iterations(np.arange(prod(self._extents))), self.buffer.static_shape
         indices = self._indices(iterations, 0)
         assert indices is not None
         inside = within(indices, shape)
         chosen = self._iteration_of[np.ravel_multi_index([index[inside] for index in indices], shape)]
-        witness = np.unravel_index(chosen, self._extents)
+        witness = self._iterations(chosen)
         return frozenset(axis for axis in unsure if (witness[axis] != iterations[axis][inside]).any())
 
     def loop_layout(self, layout: Layout) -> Layout | None:
@@ -101,7 +103,7 @@ class Access:
         numbers = numbers[:, (numbers >= 0).any(axis=0)]
         if numbers.size == 0 or (numbers < 0).any():
             return None
-        return fit(self._extents, np.unravel_index(numbers, self._extents), layout.first_thread)
+        return fit(self._extents, self._iterations(numbers), layout.first_thread) if self._extents else None
 
     def extended_layout(self, layout: Layout, width: int) -> Layout | None:
         """A loop layout for a loop with one more axis than the fragment: the fragment's replicas share that axis."""
