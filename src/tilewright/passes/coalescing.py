@@ -88,7 +88,8 @@ def tiled_layout(
         threads.append(Digit(share, axis, unit))
         registers.append(Digit(-(-count // share), axis, unit * share))
     whole = [Digit(shape[axis], axis, 1) for axis in order if axis in whole_axes]
-    return Layout(tuple(shape), (*threads, Digit(shares[-1])), (*whole, *registers), team.start)
+    registers[width > 1 : width > 1] = whole  # a run stays in adjacent registers
+    return Layout(tuple(shape), (*threads, Digit(shares[-1])), tuple(registers), team.start)
 
 
 def _padded(shares: tuple[int, ...], axes: int) -> tuple[int, ...]:

@@ -57,6 +57,18 @@ class Access:
     def _iterations(self, numbers: np.ndarray) -> Sequence[np.ndarray]:
         return np.unravel_index(numbers, self._extents) if self._extents else ()
 
+    @property
+    def walked_axes(self) -> set[int]:
+        """The fragment's axes whose index is the same in every iteration, and varies: a serial loop walks them."""
+        indices = enumerate(self.element.args)
+        return {axis for axis, index in indices if index.variables and index.variables.isdisjoint(self.loop.vars)}
+
+    @property
+    def paired_axes(self) -> list[tuple[int, int]]:
+        """Each axis of the loop that is by itself an index, with the fragment's axis."""
+        indices = enumerate(self.element.args)
+        return [(self.loop.vars.index(index), axis) for axis, index in indices if index in self.loop.vars]
+
     def _indices(self, iterations: Sequence[object], others: int | None) -> list[np.ndarray] | None:
         return tables(self.element.args, dict(zip(self.loop.vars, iterations)), others)
 

@@ -54,6 +54,24 @@ def _accesses(loop: Parallel) -> list[Access]:
     return sorted(found, key=lambda access: not access.is_store)
 
 
+def _walked_axes(accesses: list[Access]) -> dict[Parallel | Buffer, set[int]]:
+    """The axes that a serial loop walks, and those of loops and fragments that correspond to them."""
+    walked: dict[Parallel | Buffer, set[int]] = defaultdict(set)
+    for access in accesses:
+        walked[access.buffer] |= access.walked_axes
+        # Iterations that walk the same few elements may as well share a thread.
+        steps = prod(access.buffer.static_shape[axis] for axis in access.walked_axes)
+        loop = access.loop
+        unused = (axis for axis, var in enumerate(loop.vars) if var not in access.element.variables)
+        walked[loop] |= {axis for axis in unused if 1 < loop.extents[axis].high <= steps}
+    links = [(walked[a.loop], own, walked[a.buffer], axis) for a in accesses for own, axis in a.paired_axes]
+    while uneven := [link for link in links if (link[1] in link[0]) != (link[3] in link[2])]:
+        for of_loop, own, of_fragment, axis in uneven:
+            of_loop.add(own)
+            of_fragment.add(axis)
+    return walked
+
+
 class _Inference:
     def __init__(self, kernel: Kernel) -> None:
         self.fragments = {b: layout for b, layout in kernel.layouts.items() if isinstance(layout, Layout)}
@@ -69,6 +87,7 @@ class _Inference:
             for access in accesses:
                 self._users[access.buffer].append(access)
         self._news = deque(self.fragments)
+        self._walked = _walked_axes([access for accesses in self._accesses.values() for access in accesses])
 
     def solve(self) -> None:
         for loop in self._accesses:
@@ -156,6 +175,9 @@ class _Inference:
                 memory += contiguous_accesses(user, order[0])
         width = vector_width(memory)
         coalesced = tiled_layout(constants(loop.extents), team, order, width, self._whole_axes(loop))
+        if walked := self._walked[loop]:  # a thread that holds all of such an axis needs no shared memory to walk it
+            whole = tiled_layout(constants(loop.extents), team, order, width, self._whole_axes(loop) | walked)
+            coalesced = whole if whole.register_count <= max(2 * coalesced.register_count, 8) else coalesced
         candidates = [coalesced]
         for access in accesses:
             if (known := self.fragments.get(access.buffer)) and (layout := access.extended_layout(known, width)):
