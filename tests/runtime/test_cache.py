@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -43,6 +44,18 @@ def test_a_folder_that_cannot_be_made_costs_a_warning(folder):
         assert cache.fetch(KEY, lambda: ENTRY) == ENTRY
 
 
+def test_a_read_only_folder_still_serves_what_it_holds(folder, monkeypatch):
+    def read_only(*args, **options):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    cache.write(KEY, ENTRY)
+    for name in ("open", "utime", "unlink"):  # permissions would not stop root
+        monkeypatch.setattr(os, name, read_only)
+    assert cache.fetch(KEY, pytest.fail) == ENTRY
+    with pytest.warns(TilewrightWarning, match="Read-only file system"):
+        assert cache.fetch(fingerprint.digest("another"), lambda: ENTRY) == ENTRY
+
+
 def test_a_full_disk_costs_a_warning_and_leaves_nothing(folder, monkeypatch):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -75,9 +88,9 @@ print(cache.fetch(sys.argv[1], make).header["maker"])
 """
 
 
-def start(seconds):
+def start(seconds, preamble=""):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", WORKER, KEY, str(seconds)]
+    command = [sys.executable, "-B", "-c", preamble + WORKER, KEY, str(seconds)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
 
 
@@ -89,6 +102,16 @@ def test_sixteen_processes_make_one_entry_once_even_if_the_first_is_killed():
         doomed.kill()
     lines = [line for worker in workers for line in worker.communicate()[0].split()]
     assert len(lines) == 17 and lines.count("making") == 1 and len(set(lines)) == 2
+
+
+def test_a_process_killed_while_writing_leaves_nothing_that_is_read_or_kept(folder):
+    limited = "import resource as r, signal as s; r.setrlimit(r.RLIMIT_FSIZE, (70, 70)); s.signal(s.SIGXFSZ, s.SIG_DFL)"
+    with start(0, f"{limited}; r.setrlimit(r.RLIMIT_CORE, (0, 0))") as doomed:
+        assert doomed.wait() == -signal.SIGXFSZ
+    (partial,) = folder.glob("*.partial")
+    assert partial.stat().st_size == 70
+    os.utime(partial, (0, 0))
+    assert cache.fetch(KEY, lambda: ENTRY) == cache.read(KEY) == ENTRY and not partial.exists()
 
 
 def test_a_header_changes_the_key_at_any_depth(tmp_path):

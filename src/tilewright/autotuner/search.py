@@ -81,8 +81,11 @@ class _Candidate:
     @functools.cached_property
     def order(self) -> remote.Order | None:
         """What to compile, unless the interpreter runs it."""
-        target = self.device and targets.for_device(self.device, self.kernel._target)
-        return target and remote.Order(self.kernel._builder, target, self.call.guards)
+        if self.device is None:
+            return None
+        return remote.Order(
+            self.kernel._builder, targets.for_device(self.device, self.kernel._target), self.call.guards
+        )
 
 
 @contextmanager
