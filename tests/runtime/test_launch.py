@@ -304,3 +304,7 @@ def test_dlpack_arrays(fake_driver):
     (made,) = gpu.launches
     assert [made.integer(at) for at in range(4)] == [a.host.ctypes.data, b.host.ctypes.data, 2, 8]
     assert a.streams == [1] and gpu.calls[-1] == "cuStreamSynchronize"
+    bound = copy_rows().bind((a, b))
+    a.streams.clear()
+    bound()
+    assert a.streams == [1] and gpu.launches[-1] == made

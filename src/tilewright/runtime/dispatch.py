@@ -98,7 +98,10 @@ class Dispatcher:
         result = self._allocate(call, framework)
 
         def plainly() -> Any:
-            _run(launcher, framework, call)
+            now = framework
+            if framework.needs_ordering:  # what a producer has queued, and where, is known only by asking it again
+                now = framework_of(launcher.device, list(binding.check(self.signature, args).arrays.values()))
+            _run(launcher, now, call)
             return result
 
         return shortcut.bound_entry(launcher, framework, call.values, result, plainly)
