@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import linecache
+import os
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeVar, cast
+
+from tilewright._version import __version__
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OWN_FILES = (os.path.dirname(__file__) + os.sep, contextmanager.__code__.co_filename)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +84,60 @@ class InternalError(TilewrightError):
 
 class TilewrightWarning(UserWarning):
     """The program is legal, but probably does not mean what it says."""
+
+
+def caller() -> Position | None:
+    """The user's line that called into Tilewright."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_OWN_FILES):
+        frame = frame.f_back
+    return frame and Position(frame.f_code.co_filename, frame.f_lineno)
+
+
+def plainly_reported(function: Function) -> Function:
+    """For what users call: its errors name a line of theirs, and carry none of our frames."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TilewrightError as error:
+            error.at = error.at or caller()
+            raise error.with_traceback(None) from error.__cause__
+
+    return cast(Function, call)
+
+
+@contextmanager
+def our_fault(doing: str, program: Any) -> Iterator[None]:
+    """Turns whatever was not raised on purpose into an `InternalError`, and writes a reproducer."""
+    try:
+        yield
+    except (Warning, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, TilewrightError) and (not isinstance(error, InternalError) or error.fix):
+            raise
+        cause = error.message if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
+        raise InternalError(
+            f"a fault in Tilewright, not in your program, while {doing} {program.name}: {cause}",
+            getattr(error, "at", None) or program.at,
+            fix=f"please report it, with {_reproducer(doing, program)}",
+        ) from error
+
+
+def _reproducer(doing: str, program: object) -> str:
+    import tempfile
+    import traceback
+
+    text = f"Tilewright {__version__}, while {doing}\n\n{traceback.format_exc()}\n"
+    try:
+        text += repr(program)
+        with tempfile.NamedTemporaryFile("w", prefix="tilewright-fault-", suffix=".txt", delete=False) as file:
+            file.write(text)
+    except (OSError, RecursionError):
+        return "this traceback"
+    return f"the file {file.name}"
 
 
 def warn(message: str, at: Position | None = None, fix: str | None = None) -> None:

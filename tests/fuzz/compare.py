@@ -5,7 +5,7 @@ import os
 import re
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -42,7 +42,7 @@ def _running(way):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", TilewrightWarning)
-            warnings.filterwarnings("ignore", "this access is out of bounds every time")  # masks may leave only edges
+            warnings.filterwarnings("ignore", ".*is out of bounds (every time|for dim.* of `[xy])")  # a ragged edge
             yield
     except (Disagreement, SharedMemoryExceeded):
         raise
@@ -113,9 +113,10 @@ class Trial:
             self.reached |= _features(next(self.lowerings("sm_90a")))
 
     def blame(self, arch):
-        """The first pass whose output runs differently, and how; or `None` if the last one's is right."""
+        """The first pass whose output runs differently, and how; or `None`. Races show only once every pass has run."""
         stages = []
-        next(self.lowerings(arch, lambda name, program: stages.append((name, program))))
+        with suppress(Exception):  # a pass that fails outright is named by the failure itself
+            next(self.lowerings(arch, lambda name, program: stages.append((name, program))))
         for name, program in stages:
             try:
                 self.run(program, arch, TIMINGS[0], f"after {name}")

@@ -17,7 +17,9 @@ def no_false_alarms():
 @pytest.fixture
 def run():
     def run(program, *arguments, timing="early"):
-        program = passes.prepare(program)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TilewrightWarning)  # what the compiler foresees is tested apart
+            program = passes.prepare(program)
         interpreter.run(program, dict(zip(program.params, arguments, strict=True)), timing=timing)
 
     return run

@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from tilewright.interpreter.machine import Threads
 
 
+class Interruption(BaseException):
+    """Carries what the debugger raised, such as `BdbQuit`, past the handler of the interpreter's own faults."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 def stop(lanes: Threads, chosen: Sequence[int]) -> None:
     block = lanes.block
     if any(index != wanted for index, wanted in itertools.zip_longest(block.indices, chosen, fillvalue=0)):
@@ -32,7 +39,10 @@ def stop(lanes: Threads, chosen: Sequence[int]) -> None:
     file, line = (lanes.at.file, lanes.at.line) if lanes.at else ("<kernel>", 1)
     code = compile(ast.increment_lineno(ast.parse("breakpoint(); pass"), line - 1), file, "exec")
     print(f"Breakpoint in {block} of {block.kernel.name}", file=sys.stderr)
-    exec(code, names)
+    try:
+        exec(code, names)
+    except Exception as error:
+        raise Interruption(error) from None
 
 
 def _contents(lanes: Threads, buffer: Buffer) -> Any:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright.diagnostics import ArgumentError, ExecutionError, InternalError
+from tilewright.diagnostics import ArgumentError, ExecutionError, InternalError, our_fault
+from tilewright.interpreter.debugger import Interruption
 from tilewright.interpreter.lanes import Lanes, Run
 from tilewright.interpreter.launch import Launch
 from tilewright.interpreter.memory import Place, Storage, row_major
@@ -43,8 +44,10 @@ def run(program: Program, values: Mapping[Any, Any], *, timing: Literal["early",
             storage.data[:], storage.defined = 0, True
         state.tensors[buffer] = host.bind(buffer, storage)
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), our_fault("interpreting", program):
             _run_block(host, program.body, {})
+    except Interruption as interruption:
+        raise interruption.error.with_traceback(None) from None
     except ExecutionError as error:
         error.at = error.at or host.at
         # The interpreter's own frames say nothing about the kernel.
