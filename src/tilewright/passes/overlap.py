@@ -5,8 +5,8 @@
         middle(k)           ->          first(k); last(k - 1); middle(k)
         last(k)                     last(n - 1)
 
-Legal when `last` commutes with everything up to and including `first`. Of `middle`, what must wait for `last` goes
-to the end, as far as it commutes with the rest. No fragment needs a second version.
+Legal when `last` commutes with all that follows it, up to and including the next `first`. Of `middle`, what must wait
+for `last` goes to the end, as far as it commutes with the rest. No fragment needs a second version.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def _rotated(kernel: Kernel, loop: For, context: Context) -> tuple[Block, Block]
     operands = (first.a, first.c, last.a, last.c)
     needed = fragment_registers(kernel, *(region.buffer for region in operands)) + BASE_REGISTERS + 6
     reason = None
-    if any(stmt not in tail for stmt in body[end:]) or _touches(*tail).conflicts_with(_touches(*head)):
+    if _touches(*tail).conflicts_with(_touches(*head, *(stmt for stmt in body[end:] if stmt not in tail))):
         reason = "it cannot be moved past what follows it"
     elif not effects(*tail).uses <= effects(loop).uses | {loop.var}:
         reason = "it needs values that its own trip computes"

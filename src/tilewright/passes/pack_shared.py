@@ -8,18 +8,17 @@ from dataclasses import replace
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
-from tilewright.ir.rings import Await, Produce, Release, Ring
+from tilewright.ir.rings import Await, Ring
 from tilewright.ir.statements import Block, For, Loop, Role, Stmt
 from tilewright.ir.tiles import Copy
-from tilewright.ir.traverse import children, contains, effects, find, map_blocks, transform, walk
+from tilewright.ir.traverse import children, contains, effects, find, map_blocks, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import Instruction
 from tilewright.isa.sync import ThreadExit
 from tilewright.isa.tensor_core import WgmmaWait
 from tilewright.layout import SharedLayout
-from tilewright.passes.context import KNOBS, Context
+from tilewright.passes.context import Context
 from tilewright.passes.liveness import Fate, fate
-from tilewright.passes.register_budget import resident_blocks
 from tilewright.passes.tensor_maps import BOX_ALIGNMENT_BYTES
 
 WORTH_SHARING_BYTES = 16 * 1024
@@ -31,31 +30,6 @@ class SharedMemoryExceeded(ProgramError):
 
 
 def pack_shared(kernel: Kernel, context: Context) -> Kernel:
-    """Spare room goes to a second slot for what a persistent block loads once a tile, so that it can come early."""
-    packed = _pack(kernel, context)
-    tiles = [loop for loop in find(kernel.body, For) if loop.kind == "tiles" and loop.extent.high > 1]
-    once = [stmt.ring for loop in tiles for stmt in loop.body if isinstance(stmt, Produce) and stmt.ring.depth == 1]
-    if not once or not KNOBS.get("deepen", 1):
-        return packed
-    deeper = {ring: replace(ring, depth=2) for ring in once}
-
-    def deepen(stmt: Stmt) -> Stmt | None:
-        if isinstance(stmt, Produce | Await | Release) and stmt.ring in deeper:
-            return replace(stmt, ring=deeper[stmt.ring])
-        return None
-
-    try:
-        roomy = _pack(replace(kernel, body=transform(kernel.body, deepen)), context)
-    except SharedMemoryExceeded:
-        return packed
-    if resident_blocks(kernel, roomy.shared_bytes, context) < resident_blocks(kernel, packed.shared_bytes, context):
-        return packed
-    for ring in once:
-        context.remark("pipeline", f"{ring.buffers[0].name} of the next tile loads during this one", ring.buffers[0].at)
-    return roomy
-
-
-def _pack(kernel: Kernel, context: Context) -> Kernel:
     rings = list(dict.fromkeys(stmt.ring for stmt in find(kernel.body, Await)))
     stages = {buffer: ring.depth for ring in rings for buffer in ring.buffers}
     lives = _lifetimes(kernel, rings)

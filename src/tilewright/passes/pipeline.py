@@ -33,15 +33,18 @@ from tilewright.passes.masks import skip_masks
 from tilewright.passes.overlap import overlap_products
 from tilewright.passes.pack_shared import SharedMemoryExceeded, pack_shared
 from tilewright.passes.partial_sums import defer_sums
+from tilewright.passes.plain_copies import find_tile_loads, read_through_copies
 from tilewright.passes.plan_rings import plan_rings
 from tilewright.passes.product_waits import place_product_waits
 from tilewright.passes.products import choose_products
 from tilewright.passes.prologue import add_prologue, check_register_trades
+from tilewright.passes.ring_depths import deepen_rings
 from tilewright.passes.roles import find_roles
 from tilewright.passes.shared_layouts import choose_shared_layouts
 from tilewright.passes.split_roles import split_roles
 from tilewright.passes.sub_byte import unpack_sub_bytes
 from tilewright.passes.team_barriers import name_team_barriers
+from tilewright.passes.thread_count import fit_thread_count
 from tilewright.passes.tile_order import order_tiles
 from tilewright.passes.tile_stores import store_through_tma
 from tilewright.passes.vectorize import vectorize
@@ -50,8 +53,11 @@ Observer = Callable[[str, Program], None]
 
 PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     # Down to parallel loops, reductions, products and tile loads.
+    fit_thread_count,
     share_reinterpreted_fragments,
     separate_teams,
+    find_tile_loads,
+    read_through_copies,
     expand_tiles,
     skip_masks,
     choose_products,
@@ -68,6 +74,7 @@ PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     store_through_tma,
     plan_rings,
     order_tiles,
+    deepen_rings,
     overlap_products,
     lead_loads,
     place_product_waits,

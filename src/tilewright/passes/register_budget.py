@@ -1,21 +1,27 @@
-"""Divides a multiprocessor's registers between blocks, and a block's between its producer and its consumers."""
+"""Divides a multiprocessor's registers between blocks, and a block's between its producer and its consumers.
+
+A producer is either one more warp, with as many registers as the others, or a whole warpgroup that trades most of its
+own away. The second leaves the consumers more, but ptxas sizes each `wgmma` by what a thread starts with.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.ir.arithmetic import product
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
 from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import find
-from tilewright.isa.base import WARPGROUP
+from tilewright.isa.base import WARP, WARPGROUP
 from tilewright.layout import Layout
-from tilewright.passes.context import Context, Tactic
+from tilewright.passes.context import KNOBS, Context, Tactic
 
 REGISTERS_PER_SM = 65536
 MOST_THREADS = 1024
 MOST_TRADED = 240
 MOST_BLOCKS_PER_SM = 3
+TYPICAL_SM_COUNT = 132
 DRIVER_SHARED_BYTES = 1024
 BASE_REGISTERS = 26
 """What ptxas keeps for addresses and counters beside a `wgmma`'s operands."""
@@ -28,6 +34,14 @@ class Budget:
     entry: int
     producer: int
     consumer: int
+
+    @property
+    def trades(self) -> bool:
+        return self.consumer > self.entry
+
+    @property
+    def producer_threads(self) -> int:
+        return WARPGROUP if self.trades else WARP
 
 
 def fragment_registers(kernel: Kernel, *fragments: Buffer) -> int:
@@ -44,32 +58,47 @@ def consumer_needs(kernel: Kernel) -> int:
     return fragment_registers(kernel, *operands) + BASE_REGISTERS + 24 * (len(gemms) > 1)
 
 
+def _each(threads: int) -> int:
+    """Registers are split between four schedulers, so warps count in fours."""
+    return min(REGISTERS_PER_SM // (-(-threads // WARPGROUP) * WARPGROUP) // 8 * 8, 248)
+
+
+def _least_entry(kernel: Kernel) -> int:
+    largest = max((fragment_registers(kernel, gemm.c.buffer) for gemm in find(kernel.body, Gemm)), default=0)
+    return min(largest, 128) + BASE_REGISTERS + 4
+
+
 def budget(kernel: Kernel, blocks_per_sm: int) -> Budget:
-    """For the kernel's threads and a producer warpgroup."""
+    """For the kernel's threads and a producer."""
     threads = kernel.threads + WARPGROUP
-    entry = min(REGISTERS_PER_SM // (threads * blocks_per_sm) // 8 * 8, 248)
+    entry, even = _each(threads * blocks_per_sm), _each((kernel.threads + WARP) * blocks_per_sm)
 
     def left_by(producer: int) -> int:
         return min((entry * threads - producer * WARPGROUP) // kernel.threads // 8 * 8, MOST_TRADED)
 
-    if entry >= MOST_TRADED:
-        return Budget(entry, entry, entry)
     producer = next((n for n in (40, 32) if left_by(n) >= min(consumer_needs(kernel) + 16, left_by(24))), 24)
+    if not KNOBS.get("warp", 1) and entry < 240:
+        return Budget(entry, producer, left_by(producer))
+    if entry < _least_entry(kernel) or left_by(producer) <= even:
+        return Budget(even, even, even)
     return Budget(entry, producer, left_by(producer))
 
 
-def can_start(kernel: Kernel, blocks_per_sm: int) -> bool:
-    """ptxas insists that any one instruction fits the registers that a thread starts with."""
-    largest = max((fragment_registers(kernel, gemm.c.buffer) for gemm in find(kernel.body, Gemm)), default=0)
-    return min(largest, 128) + BASE_REGISTERS + 4 <= budget(kernel, blocks_per_sm).entry
+def shared_bytes_for(blocks_per_sm: int, context: Context) -> int:
+    share = context.arch.shared_bytes_per_sm // blocks_per_sm - DRIVER_SHARED_BYTES
+    return min(share, context.arch.shared_bytes_per_block)
 
 
 def resident_blocks(kernel: Kernel, shared_bytes: int, context: Context) -> int:
     """How many blocks, each with a producer, a multiprocessor should hold."""
-    fitting = context.arch.shared_bytes_per_sm // (shared_bytes + DRIVER_SHARED_BYTES)
-    counts = range(min(fitting, MOST_BLOCKS_PER_SM) if context.allows(Tactic.OCCUPANCY) else 1, 1, -1)
-    return next((n for n in counts if can_start(kernel, n) and budget(kernel, n).consumer >= consumer_needs(kernel)), 1)
+    useful = -(-product(kernel.grid).high // TYPICAL_SM_COUNT)
+    for count in range(min(useful, MOST_BLOCKS_PER_SM) if context.allows(Tactic.OCCUPANCY) else 1, 1, -1):
+        registers = budget(kernel, count)
+        fits = registers.entry >= _least_entry(kernel) and registers.consumer >= consumer_needs(kernel)
+        if fits and shared_bytes <= shared_bytes_for(count, context):
+            return count
+    return 1
 
 
 def can_afford_producer(kernel: Kernel) -> bool:
-    return kernel.threads + WARPGROUP <= MOST_THREADS and can_start(kernel, 1)
+    return kernel.threads + WARPGROUP <= MOST_THREADS and budget(kernel, 1).entry >= _least_entry(kernel)

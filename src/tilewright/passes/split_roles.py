@@ -1,4 +1,4 @@
-"""Schedules rings across roles: a new producer warpgroup runs the loads by TMA, and the kernel's threads the rest.
+"""Schedules rings across roles: a new producer warp runs the loads by TMA, and the kernel's threads the rest.
 
 Each role keeps its own place in each ring. A slot has a `full` barrier, which counts the loaded bytes, and an `empty`
 one, at which each consumer warp arrives. The consumers keep their thread numbers; the producer comes after them.
@@ -20,7 +20,7 @@ from tilewright.ir.statements import Block, Break, For, If, Let, Loop, Role, Stm
 from tilewright.ir.tiles import Copy
 from tilewright.ir.traverse import branch, effects, find, map_blocks, map_expressions, renew, transform, walk
 from tilewright.isa.atomics import Atomic
-from tilewright.isa.base import WARP, WARPGROUP
+from tilewright.isa.base import WARP
 from tilewright.isa.mbarrier import MbarrierArrive, MbarrierExpect, MbarrierWait
 from tilewright.isa.sync import SetRegisters, WarpBarrier
 from tilewright.isa.tma import TensorLoad
@@ -89,8 +89,7 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
     if (blocks_per_sm := resident_blocks(kernel, end, context)) > 1:
         context.used.add(Tactic.OCCUPANCY)
     registers, at = budget(kernel, blocks_per_sm), kernel.at
-    trades = registers.consumer > registers.entry
-    threads = kernel.threads + WARPGROUP
+    trades, threads = registers.trades, kernel.threads + registers.producer_threads
     thread = Var.below(kernel.thread.name, threads)
     loading = (
         *[SetRegisters(registers.producer, False, at=at)] * trades,

@@ -1,0 +1,64 @@
+"""Gives a kernel more threads when its fragments would not fit in the registers of those that it asked for.
+
+Legal when nothing in the kernel can tell how many threads there are.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.ir.buffers import Scope
+from tilewright.ir.expr import Var
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import Block, For, Role, Store
+from tilewright.ir.tiles import Gemm, Parallel
+from tilewright.ir.traverse import buffers_in, children, contains, effects, find, walk
+from tilewright.isa.atomics import Atomic
+from tilewright.isa.base import WARPGROUP, Instruction
+from tilewright.layout import Layout
+from tilewright.passes.context import Context
+
+ROOM_BYTES = 224 * 4
+"""What a thread's registers can hold, beside its addresses and counters."""
+MOST_THREADS_GIVEN = 2 * WARPGROUP
+"""Beyond this, each thread would only have fewer registers."""
+
+
+def fit_thread_count(kernel: Kernel, context: Context) -> Kernel:
+    if kernel.threads >= MOST_THREADS_GIVEN or kernel.cooperative:
+        return kernel
+    fragments = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.FRAGMENT and not buffer.base]
+    loops = [loop for loop in find(kernel.body, For) if contains(loop.body, Gemm)]
+    together = ([buffer for buffer in fragments if buffer in effects(loop).buffers] for loop in loops)
+    needed = max((sum(b.size_bytes for b in group) for group in (*together, *zip(fragments))), default=0)
+    threads = kernel.threads
+    while needed > threads * ROOM_BYTES and 2 * threads <= MOST_THREADS_GIVEN:
+        # Each warp must keep whole rows of every product, or its results would have to change hands.
+        if any(gemm.mnk[0] % threads for gemm in find(kernel.body, Gemm)):
+            break
+        threads *= 2
+    if threads == kernel.threads or not _ignores_threads(kernel):
+        return kernel
+    context.remark("threads", f"are raised to {threads}, so that the fragments fit in registers", kernel.at)
+    return replace(kernel, threads=threads, thread=Var.below(kernel.thread.name, threads))
+
+
+def _ignores_threads(kernel: Kernel) -> bool:
+    placed = any(isinstance(layout, Layout) for layout in kernel.layouts.values())
+    if placed or kernel.thread in effects(*kernel.body).uses or contains(kernel.body, Role):
+        return False
+    if any(isinstance(stmt, Instruction) and not isinstance(stmt, Atomic) for stmt in walk(kernel.body)):
+        return False
+    loops = find(kernel.body, Parallel)
+    # A variable that a parallel loop updates holds the share of the thread that it belongs to.
+    shares = any(b.scope is Scope.LOCAL for b in effects(*loops).writes)
+    return not shares and all(loop.layout is None for loop in loops) and not _acts_per_thread(kernel.body)
+
+
+def _acts_per_thread(block: Block) -> bool:
+    return any(
+        isinstance(stmt, Atomic)
+        or (isinstance(stmt, Store) and stmt.target.buffer.scope is not Scope.LOCAL and stmt.value.buffers)
+        or (not stmt.collective and _acts_per_thread(children(stmt)))
+        for stmt in block
+    )
