@@ -76,7 +76,7 @@ def _rotated(kernel: Kernel, loop: For, context: Context) -> tuple[Block, Block]
     own_rings = {stmt.ring for stmt in body[end:] if isinstance(stmt, Release)}
     tail = [stmt for stmt in body if stmt is last or _ring(stmt) in own_rings]
     head, middle = ([stmt for stmt in part if stmt not in tail] for part in (body[:start], body[start:]))
-    if all(map(_ring, middle)):
+    if all(map(_ring, middle)) or loop.extent.high <= 2:  # ptxas would flatten a loop of one trip, and then spill
         return None
     operands = (first.a, first.c, last.a, last.c)
     needed = fragment_registers(kernel, *(region.buffer for region in operands)) + BASE_REGISTERS + 6

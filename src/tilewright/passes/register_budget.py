@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from tilewright.ir.arithmetic import product
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
+from tilewright.ir.statements import For
 from tilewright.ir.tiles import Gemm
-from tilewright.ir.traverse import find
+from tilewright.ir.traverse import effects, find
 from tilewright.isa.base import WARP, WARPGROUP
 from tilewright.layout import Layout
 from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.liveness import Fate, fate
 
 REGISTERS_PER_SM = 65536
 MOST_THREADS = 1024
@@ -52,9 +54,12 @@ def fragment_registers(kernel: Kernel, *fragments: Buffer) -> int:
 
 
 def consumer_needs(kernel: Kernel) -> int:
-    """An estimate: all the products' register operands at once, and more where arithmetic lies between products."""
+    """An estimate: the products' operands and what their loops carry, and more where arithmetic lies between them."""
     gemms = find(kernel.body, Gemm)
     operands = [region.buffer for gemm in gemms for region in (gemm.a, gemm.c)]
+    for loop in (loop for loop in find(kernel.body, For) if loop.stages):
+        fragments = (buffer for buffer in effects(loop).reads if buffer.scope is Scope.FRAGMENT)
+        operands += (buffer for buffer in fragments if fate(loop.body, buffer) is Fate.READ)
     return fragment_registers(kernel, *operands) + BASE_REGISTERS + 24 * (len(gemms) > 1)
 
 
