@@ -81,7 +81,7 @@ def test_module_paths_and_a_real_tvm(python, tmp_path):
         from tilelang.language.fp8 import determine_fp8_type
         assert tvm.real and tilelang.tvm.DataType("float16").bits == 16
         assert tilelang.jit is tilewright.jit and JITKernel is tilewright.JITKernel and autotune is tilelang.autotune
-        assert tilelang.layout is tilewright.layout and tilelang.layout.__name__ == "tilewright.layout"
+        assert tilelang.layout.Layout is tilelang.Layout is tilewright.language.Layout
         assert tilelang.utils.tensor.torch_assert_close is torch_assert_close
         assert nvcc.get_target_compute_version("sm_86") == "8.6" and driver.get_num_sms() > 0
         assert determine_fp8_type("e5m2") == "float8_e5m2" and tilelang.__version__.startswith("0.1.15+")

@@ -12,12 +12,15 @@ from typing import Any
 
 import tilewright
 from tilewright.diagnostics import ProgramError
+from tilewright.layout import hints
 
 LANGUAGE_VERSION = "0.1.15"
 """The release of TileLang whose language this is. Programs choose between spellings by `tilelang.__version__`."""
 
 # Rare paths, each with where its names are. Any other name there can be imported, and is an error to use.
+_LAYOUTS = {name: f"tilewright.language:{name}" for name in ("Fragment", "Layout")}
 _PARTIAL: dict[str, dict[str, str]] = {
+    "cache": {"clear_cache": "tilewright:clear_cache"},
     "carver.template": {},
     "carver.roller": {},
     "carver.roller.rasterization": {},
@@ -35,6 +38,7 @@ _PARTIAL: dict[str, dict[str, str]] = {
     "language.fp8": {
         name: f"tilewright.compat.fp8:{name}" for name in ("determine_fp8_type", "determine_torch_fp8_type")
     },
+    "layout": _LAYOUTS | {name: f"{hints.__name__}:{name}" for name in dir(hints) if name.startswith("make_")},
     "profiler.bench": {"do_bench": "tilewright.profiler:do_bench"},
     "tileop": {},
     "tileop.base": {"GemmWarpPolicy": "tilewright.language:GemmWarpPolicy"},
@@ -66,19 +70,29 @@ def _partial(name: str, known: dict[str, str]) -> ModuleType:
     def attribute(wanted: str) -> Any:
         if wanted.startswith("_"):
             raise AttributeError(f"module {name!r} has no attribute {wanted!r}")
-        if wanted not in known:
-            return unsupported(f"{name}.{wanted}")
-        module, _, original = known[wanted].partition(":")
-        return getattr(importlib.import_module(module), original)
+        if f"{name}.{wanted}".partition(".")[2] in _PARTIAL:
+            return importlib.import_module(f"{name}.{wanted}")
+        return _imported(known[wanted]) if wanted in known else unsupported(f"{name}.{wanted}")
 
     return _module(name, attribute)
+
+
+def _imported(place: str) -> Any:
+    module, _, name = place.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def _top_level(wanted: str) -> Any:
+    if wanted in _PARTIAL:
+        return importlib.import_module(f"tilelang.{wanted}")
+    return _imported(_LAYOUTS.get(wanted, f"tilewright:{wanted}"))
 
 
 def _tilelang(name: str) -> Callable[[], Any] | None:
     path = name.partition(".")[2]
     if not path:
         version = f"{LANGUAGE_VERSION}+tilewright.{tilewright.__version__}"
-        return lambda: _module(name, lambda wanted: getattr(tilewright, wanted), __version__=version)
+        return lambda: _module(name, _top_level, __version__=version)
     if path in _PARTIAL:
         return lambda: _partial(name, _PARTIAL[path])
     if path == "jit":  # both a module and the decorator

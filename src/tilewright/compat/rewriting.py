@@ -59,7 +59,9 @@ def ir_transform(
             return (old,)
         if isinstance(new, Evaluate) and is_scalar(new.value) and (old.blocks or not bound_by(old)):
             return ()
-        raise ProgramError("ir_transform can keep a statement or remove it, but cannot put another in its place", old.at)
+        raise ProgramError(
+            "ir_transform can keep a statement or remove it, but cannot put another in its place", old.at
+        )
 
     def visit(old: Stmt) -> Block:
         if (decided := verdict(preorder, old)) is not None:

@@ -78,6 +78,7 @@ from tilewright.language.functions import (
     abs,
     acos,
     acosh,
+    align_up,
     asin,
     asinh,
     atan,
@@ -144,6 +145,7 @@ from tilewright.language.launches import (
     Kernel,
     get_block_binding,
     get_block_bindings,
+    get_block_extent,
     get_lane_idx,
     get_thread_binding,
     get_thread_bindings,
@@ -191,6 +193,7 @@ from tilewright.language.reductions import (
     cummax,
     cumsum,
     finalize_reducer,
+    reduce,
     reduce_absmax,
     reduce_abssum,
     reduce_bitand,
@@ -268,6 +271,9 @@ FloorMod = floormod
 Min = min
 Max = max
 fabs = abs
+ieee_fmaf = fma
+get_warp_idx_sync = get_warp_idx
+call_pure_extern = call_extern
 PrimExpr = scalars.Scalar
 
 # Hints that change nothing.
@@ -275,50 +281,54 @@ no_set_max_nreg = synchronisation.register_hint
 disable_warp_group_reg_alloc = synchronisation.register_hint
 annotate_producer_reg_dealloc = synchronisation.register_hint
 annotate_consumer_reg_alloc = synchronisation.register_hint
+annotate_l2_hit_ratio = synchronisation.placement_hint
+annotate_min_blocks_per_sm = synchronisation.placement_hint
 pdl_sync = synchronisation.launch_order_hint
 pdl_trigger = synchronisation.launch_order_hint
 
 # fmt: off
 __all__ = [  # noqa: RUF022
-    "And", "Buffer", "Cast", "ClusterKernel", "DataType", "Else", "FloorDiv", "FloorMod", "Fragment",
-    "FragmentBuffer", "GemmWarpPolicy", "If", "Kernel", "Layout", "LocalBuffer", "Max", "Min", "Not", "Or",
-    "Parallel", "PassConfigKey", "Persistent", "Pipelined", "PrimExpr", "PrimFunc", "Ref", "Select", "Serial",
-    "SharedBuffer", "StridedTensor", "Tensor", "Then", "Unroll", "Vectorized", "abs", "abs2", "access_ptr", "acos",
-    "acosh", "add2", "address_of", "all_of", "all_sync", "alloc_barrier", "alloc_buffer", "alloc_fragment",
-    "alloc_global", "alloc_local", "alloc_reducer", "alloc_shared", "alloc_var", "annotate_compile_flags",
-    "annotate_consumer_reg_alloc", "annotate_layout", "annotate_pass_configs", "annotate_producer_reg_dealloc",
-    "annotate_safe_value", "any_of", "any_sync", "asin", "asinh", "assume", "async_copy", "atan", "atan2", "atanh",
-    "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_mul",
-    "atomic_or", "atomic_store", "attr", "ballot", "ballot_sync", "barrier_arrive", "barrier_wait", "bfloat16",
-    "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "breakpoint", "c2d_im2col",
-    "call_extern", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clear", "clz", "comm_reducer", "const", "copy",
-    "copysign", "cos", "cosh", "cp_async_barrier_noinc", "cummax", "cumsum", "dec_max_nreg", "device_assert",
-    "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dtypes", "dynamic", "empty", "erf", "evaluate", "exp",
-    "exp10", "exp2", "expm1", "fabs", "fence_proxy_async", "fill", "finalize_reducer", "float", "float16",
-    "float16x2", "float32", "float32x2", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e5m2",
-    "floor", "floordiv", "floormod", "fma", "fmod", "func_attr",
-    "gemm", "gemm_v1", "get_block_binding", "get_block_bindings",
-    "get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_warp_group_idx",
-    "get_warp_idx", "grid", "half", "handle", "ieee_add", "ieee_fdiv", "ieee_fsqrt", "ieee_mul", "ieee_sub",
-    "if_then_else", "im2col", "import_source", "inc_max_nreg", "index_to_coordinates", "infinity", "int", "int16",
-    "int32", "int4", "int64", "int8", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "long",
-    "loop_break", "macro", "make_tensor", "match_buffer", "max", "max2", "max_value", "mbarrier_arrive",
-    "mbarrier_arrive_expect_tx", "mbarrier_expect_tx", "mbarrier_wait_parity", "min", "min2", "min_value", "mul2",
-    "named_barrier_arrive", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount", "pow",
-    "prim_func", "print", "ptr", "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "reduce_absmax",
-    "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum",
-    "reducer_init", "reducer_update", "reinterpret", "reshape", "rng_init", "rng_rand", "rng_rand_float", "round",
-    "rsqrt", "serial", "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right",
-    "short", "sigmoid", "sin", "sinh", "sqrt", "sub2", "symbolic", "sync_grid", "sync_threads", "sync_warp", "tan",
-    "tanh", "tfloat32", "thread_binding", "thread_return", "tma_copy", "tma_store_wait", "transpose", "trunc",
-    "truncdiv", "truncmod", "tvm_access_ptr", "tvm_thread_allreduce", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
-    "tvm_warp_shuffle_up", "type_annotation", "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "unroll",
-    "use_swizzle", "vectorized", "view", "wait_wgmma", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max",
-    "warp_reduce_min", "warp_reduce_sum", "warpgroup_fence_operand", "wgmma_gemm", "ws",
+    "And", "Buffer", "Cast", "ClusterKernel", "DataType", "Else", "FloorDiv", "FloorMod", "Fragment", "FragmentBuffer",
+    "GemmWarpPolicy", "If", "Kernel", "Layout", "LocalBuffer", "Max", "Min", "Not", "Or", "Parallel", "PassConfigKey",
+    "Persistent", "Pipelined", "PrimExpr", "PrimFunc", "Ref", "Select", "Serial", "SharedBuffer", "StridedTensor",
+    "Tensor", "Then", "Unroll", "Vectorized", "abs", "abs2", "access_ptr", "acos", "acosh", "add2", "address_of",
+    "align_up", "all_of", "all_sync", "alloc_barrier", "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local",
+    "alloc_reducer", "alloc_shared", "alloc_var", "annotate_compile_flags", "annotate_consumer_reg_alloc",
+    "annotate_l2_hit_ratio", "annotate_layout", "annotate_min_blocks_per_sm", "annotate_pass_configs",
+    "annotate_producer_reg_dealloc", "annotate_safe_value", "any_of", "any_sync", "asin", "asinh", "assume",
+    "async_copy", "atan", "atan2", "atanh", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max",
+    "atomic_min", "atomic_mul", "atomic_or", "atomic_store", "attr", "ballot", "ballot_sync", "barrier_arrive",
+    "barrier_wait", "bfloat16", "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool",
+    "breakpoint", "c2d_im2col", "call_extern", "call_pure_extern", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clear",
+    "clz", "comm_reducer", "const", "copy", "copysign", "cos", "cosh", "cp_async_barrier_noinc", "cummax", "cumsum",
+    "dec_max_nreg", "device_assert", "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dtypes", "dynamic",
+    "empty", "erf", "evaluate", "exp", "exp10", "exp2", "expm1", "fabs", "fence_proxy_async", "fill",
+    "finalize_reducer", "float", "float16", "float16x2", "float32", "float32x2", "float4_e2m1fn", "float64",
+    "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "floor", "floordiv", "floormod", "fma", "fmod", "func_attr", "gemm",
+    "gemm_v1", "get_block_binding", "get_block_bindings", "get_block_extent", "get_lane_idx", "get_thread_binding",
+    "get_thread_bindings", "get_thread_extent", "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync", "grid",
+    "half", "handle", "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_fsqrt", "ieee_mul", "ieee_sub", "if_then_else",
+    "im2col", "import_source", "inc_max_nreg", "index_to_coordinates", "infinity", "int", "int16", "int32", "int4",
+    "int64", "int8", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "long", "loop_break", "macro",
+    "make_tensor", "match_buffer", "max", "max2", "max_value", "mbarrier_arrive", "mbarrier_arrive_expect_tx",
+    "mbarrier_expect_tx", "mbarrier_wait_parity", "min", "min2", "min_value", "mul2", "named_barrier_arrive",
+    "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount", "pow", "prim_func", "print",
+    "ptr", "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "reduce", "reduce_absmax", "reduce_abssum",
+    "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init",
+    "reducer_update", "reinterpret", "reshape", "rng_init", "rng_rand", "rng_rand_float", "round", "rsqrt", "serial",
+    "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short", "sigmoid",
+    "sin", "sinh", "sqrt", "sub2", "symbolic", "sync_grid", "sync_threads", "sync_warp", "tan", "tanh", "tfloat32",
+    "thread_binding", "thread_return", "tma_copy", "tma_store_wait", "transpose", "trunc", "truncdiv", "truncmod",
+    "tvm_access_ptr", "tvm_thread_allreduce", "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up",
+    "type_annotation", "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "unroll", "use_swizzle", "vectorized",
+    "view", "wait_wgmma", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min",
+    "warp_reduce_sum", "warpgroup_fence_operand", "wgmma_gemm", "ws",
 ]
 # fmt: on
 
 if not _TYPE_CHECKING:  # editors should still flag a misspelt name
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> dtype:
+        if vector := dtypes.vector_named(name):
+            return vector
         raise _missing_name(name, __all__)

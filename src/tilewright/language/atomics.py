@@ -67,6 +67,8 @@ def atomic_add(
     memory_order: str | None = None,
     return_prev: bool = False,
     use_tma: bool = False,
+    *,
+    annotations: Any = None,
 ) -> Any:
     """Adds atomically. With two scalars each thread adds once, and gets the old value if `return_prev`.
 
@@ -81,6 +83,8 @@ def atomic_max(
     memory_order: str | None = None,
     return_prev: bool = False,
     nan_propagate: bool = False,
+    *,
+    annotations: Any = None,
 ) -> Any:
     """As `atomic_add`, keeping the larger. A NaN loses, or with `nan_propagate` wins."""
     return _update("max" + "_nan" * nan_propagate, dst, value, memory_order, return_prev)
@@ -92,6 +96,8 @@ def atomic_min(
     memory_order: str | None = None,
     return_prev: bool = False,
     nan_propagate: bool = False,
+    *,
+    annotations: Any = None,
 ) -> Any:
     """As `atomic_add`, keeping the smaller. A NaN loses, or with `nan_propagate` wins."""
     return _update("min" + "_nan" * nan_propagate, dst, value, memory_order, return_prev)

@@ -140,12 +140,12 @@ def Select(condition: Operand, true_value: Operand, false_value: Operand) -> Sca
 
 def And(*conditions: Operand) -> Scalar:
     """Whether all the conditions hold."""
-    return wrap(reduce(lambda a, b: apply("and", a, b), map(to_condition, conditions), TRUE))
+    return wrap(reduce(lambda a, b: apply("and", a, b), map(to_condition, (True, *conditions))))
 
 
 def Or(*conditions: Operand) -> Scalar:
     """Whether any of the conditions holds."""
-    return wrap(reduce(lambda a, b: apply("or", a, b), map(to_condition, conditions), FALSE))
+    return wrap(reduce(lambda a, b: apply("or", a, b), map(to_condition, (False, *conditions))))
 
 
 def Not(condition: Operand) -> Scalar:
@@ -158,8 +158,9 @@ def If(condition: Operand) -> Iterator[None]:
     """A run-time branch as a `with` block, which holds a `with T.Then():` and perhaps a `with T.Else():`."""
     builder = current("T.If")
     test, at = to_condition(condition), builder.at
+    sides: dict[str, OpenBlock] = {}
     with builder.nested("branch") as block:
-        block.sides = sides = {}
+        block.sides = sides
         yield
     if block.body or "then" not in sides:
         raise error("T.If must hold a `with T.Then():`, perhaps a `with T.Else():`, and nothing more")

@@ -190,7 +190,7 @@ def _fill(builder: Builder, target: Region, value: Operand, alone: bool = False)
     _assign(builder, lambda _: filler, _pinned(builder, target, target.buffer), alone=alone)
 
 
-def fill(buffer: Tile | Element, value: Operand) -> None:
+def fill(buffer: Tile | Element, value: Operand, *, annotations: Any = None) -> None:
     """Sets every element of a buffer or a slice, or one element."""
     builder, target = current("T.fill"), region_of(buffer, "what T.fill sets")
     if target.buffer.root.reduction == "add":
@@ -203,12 +203,12 @@ def fill(buffer: Tile | Element, value: Operand) -> None:
     _fill(builder, target, value)
 
 
-def clear(buffer: Tile | Element) -> None:
+def clear(buffer: Tile | Element, *, annotations: Any = None) -> None:
     """Sets every element of a buffer or a slice to zero."""
     fill(buffer, 0)
 
 
-def transpose(src: Tile, dst: Tile) -> None:
+def transpose(src: Tile, dst: Tile, *, annotations: Any = None) -> None:
     """Copies `src` to `dst` with its last two dimensions exchanged."""
     builder = current("T.transpose")
     source, target = region_of(src, "the source of T.transpose"), region_of(dst, "the destination of T.transpose")
@@ -232,6 +232,8 @@ def im2col(
     dilation: int,
     pad: int,
     eviction_policy: str | None = None,
+    *,
+    annotations: Any = None,
 ) -> None:
     """Loads tile (`nhw_step`, `c_step`) of a convolution's patch matrix from the NHWC image `img` into `col`.
 

@@ -49,7 +49,7 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
 
 
 def _listed(values: tuple[Expr, ...]) -> list[str | Expr]:
-    return [part for value in values for part in (", ", value)][1:]  # type: ignore[misc]
+    return [part for value in values for part in (", ", value)][1:]
 
 
 def breakpoint(*block: int) -> None:

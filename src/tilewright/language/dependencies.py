@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 _MISSING = object()
@@ -40,21 +40,41 @@ class Dependencies:
     def add_function(self, function: Any) -> None:
         """Adds all that a function which Python itself runs may read, and likewise for the functions among that."""
         function = getattr(function, "__func__", function)
-        if not isinstance(function, FunctionType) or function in self._scanned or _is_library(function):
+        if not isinstance(function, FunctionType) or function in self._scanned or _is_library(function.__module__):
             return
         self._scanned.add(function)
-        for name in _names(function.__code__) & function.__globals__.keys():
-            self.add_global(function.__globals__, name)
-            self.add_function(function.__globals__[name])
+        names = _names(function.__code__)
+        self._add_names(function.__globals__, names, set())
         for cell in function.__closure__ or ():
             with suppress(ValueError):
                 self.add_cell(cell)
-                self.add_function(cell.cell_contents)
+                self._follow(cell.cell_contents, names, set())
+
+    def add_attribute(self, owner: Any, name: str) -> None:
+        """A module's attributes are its globals."""
+        if _is_users_module(owner) and name in vars(owner):
+            self.add_global(vars(owner), name)
+
+    def _add_names(self, namespace: dict[str, Any], names: set[str], visited: set[ModuleType]) -> None:
+        for name in names & namespace.keys():
+            self.add_global(namespace, name)
+            self._follow(namespace[name], names, visited)
+
+    def _follow(self, value: Any, names: set[str], visited: set[ModuleType]) -> None:
+        """Code that holds a module may read any of its attributes that it names."""
+        self.add_function(value)
+        if _is_users_module(value) and value not in visited:
+            visited.add(value)
+            self._add_names(vars(value), names, visited)
 
 
-def _is_library(function: FunctionType) -> bool:
-    package = (function.__module__ or "").partition(".")[0]
-    return package in ("tilewright", "torch", "numpy") or package in sys.stdlib_module_names
+def _is_users_module(value: Any) -> bool:
+    return isinstance(value, ModuleType) and not _is_library(value.__name__)
+
+
+def _is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    return package in ("tilewright", "tilelang", "torch", "numpy") or package in sys.stdlib_module_names
 
 
 def _names(code: CodeType) -> set[str]:

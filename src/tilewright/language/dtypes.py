@@ -27,10 +27,7 @@ class dtype(str):
         if isinstance(value, dtype):
             return value
         name = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
-        element, _, lanes = name.rpartition("x")
-        if name not in _BY_NAME and element in ir.DTYPES and lanes in ("2", "4", "8", "16", "32"):
-            _define(ir.DTYPES[element], name=name).lanes = builtins.int(lanes)
-        if (known := _BY_NAME.get(name)) is None or known._ir is ir.INDEX:
+        if (known := _BY_NAME.get(name) or vector_named(name)) is None or known._ir is ir.INDEX:
             raise error(f"{value!r} is not a supported dtype", suggest(name, _BY_NAME))
         return known
 
@@ -72,6 +69,14 @@ def _define(held: ir.DType, *aliases: str, name: str = "") -> dtype:
     self._ir = held
     _BY_NAME.update(dict.fromkeys((str(self), *aliases), self))
     return self
+
+
+def vector_named(name: str) -> dtype | None:
+    """The dtype of a name such as "int8x4"."""
+    element, _, lanes = name.rpartition("x")
+    if name not in _BY_NAME and element in ir.DTYPES and lanes in ("2", "4", "8", "16", "32"):
+        _define(ir.DTYPES[element], name=name).lanes = builtins.int(lanes)
+    return found if (found := _BY_NAME.get(name)) and found.lanes > 1 else None
 
 
 def to_ir(value: Any) -> ir.DType:

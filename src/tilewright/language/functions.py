@@ -56,6 +56,11 @@ def ceildiv(a: Integer, b: Integer) -> Any:
     return floordiv(a + (b - 1), b)
 
 
+def align_up(a: Integer, b: Integer) -> Any:
+    """The least multiple of `b` that is not below `a`. Also for host code."""
+    return ceildiv(a, b) * b
+
+
 def truncdiv(a: Integer, b: Integer) -> Any:
     """The quotient rounded toward zero, as in C."""
     return _binary("truncdiv", _truncated, a, b)
@@ -355,8 +360,10 @@ def trunc(x: Operand) -> Scalar:
     return _rounding("trunc", x)
 
 
-def round(x: Operand) -> Scalar:
+def round(x: Operand, rounding_mode: str = "ties-to-even") -> Scalar:
     """Rounds to the nearest whole number, ties to even, keeping the dtype."""
+    if rounding_mode != "ties-to-even":
+        raise error(f'only the rounding mode "ties-to-even" is supported, not {rounding_mode!r}')
     return _rounding("round", x)
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from tilewright.ir import program
-from tilewright.ir.arithmetic import ZERO, less
+from tilewright.ir.arithmetic import ONE, ZERO, less
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.statements import Role
 from tilewright.isa.base import WARP, WARPGROUP
@@ -17,7 +17,8 @@ from tilewright.language.branches import only_if
 from tilewright.language.builder import Builder, OpenKernel, collective, current, error, inside_kernel
 from tilewright.language.layouts import apply_annotations
 from tilewright.language.loops import RunTimeLoop
-from tilewright.language.scalars import Integer, Scalar, from_index, is_scalar, to_index, to_int
+from tilewright.language.outgrown import with_room
+from tilewright.language.scalars import Integer, Scalar, from_extent, from_index, is_scalar, to_index, to_int
 
 MOST_THREADS = 1024
 
@@ -55,7 +56,7 @@ def Kernel(
         block.statements += builder.host_assertions
         builder.host_assertions = []
         yield from_index(blocks[0]) if len(blocks) == 1 else tuple(map(from_index, blocks))
-    body, layouts = apply_annotations(kernel, block.body)
+    body, layouts = apply_annotations(kernel, with_room(block.body, kernel.layouts))
     builder.kernel, builder.kernel_count = None, builder.kernel_count + 1
     name = f"{builder.name}_kernel" + (f"_{builder.kernel_count - 1}" if builder.kernel_count > 1 else "")
     text = "\n".join(dict.fromkeys(kernel.prelude))
@@ -102,6 +103,11 @@ def get_thread_bindings() -> list[Scalar]:
 def get_thread_extent(dim: int = 0) -> int:
     """How many threads the block has along `dim`."""
     return _kernel("a block's extent").thread_extents[_dimension(dim)]
+
+
+def get_block_extent(dim: int = 0) -> Integer:
+    """How many blocks the grid has along `dim`."""
+    return from_extent((*_kernel("a grid's extent").grid, ONE, ONE)[_dimension(dim)])
 
 
 def get_block_binding(dim: int = 0) -> Scalar:

@@ -68,9 +68,11 @@ class Layout:
         return tuple(_largest(coordinate, extents) + 1 for coordinate in self._coordinates)
 
     def get_input_shape(self) -> list[Integer]:
+        """The shape of the buffers that it describes."""
         return list(map(from_extent, self._extents))
 
     def get_output_shape(self) -> list[Integer]:
+        """The extents of the coordinates."""
         return list(map(from_extent, self._output_extents()))
 
     def map_forward_index(self, indices: Sequence[Integer]) -> list[Integer]:
@@ -108,9 +110,11 @@ class Fragment:
             self._register = _symbolically(forward_index_fn, self._indices[:-1])
 
     def get_input_shape(self) -> list[int]:
+        """The shape of the fragments or loops that it describes."""
         return list(self._shape)
 
     def get_thread_size(self) -> int:
+        """One more than the highest thread that it uses."""
         return self._thread.high + 1
 
     def _digits(self, threads: int) -> digits.Layout | None:
@@ -188,7 +192,8 @@ def annotate_layout(layout_map: Mapping[Array, Any]) -> None:
     for array, layout in layout_map.items():
         if not isinstance(array, Array):
             raise error(f"only a whole buffer can have a layout, not `{array}`")
-        buffer = array._buffer
+        if (buffer := array._buffer).scope is Scope.LOCAL:  # each thread has all of it, whatever the layout says
+            continue
         if callable(layout) and not isinstance(layout, Layout):
             layout = Layout(array.shape, layout)
         fitting = {Scope.FRAGMENT: Fragment, Scope.GLOBAL: Layout}.get(buffer.scope, (Layout, SharedHint))
@@ -199,7 +204,7 @@ def annotate_layout(layout_map: Mapping[Array, Any]) -> None:
             if layout._shape != buffer.static_shape:
                 raise error(f"the layout has shape {list(layout._shape)}, unlike {describe(buffer.whole)}")
             layout = layout._digits(kernel.threads)
-        elif buffer.scope is Scope.GLOBAL:
+        elif isinstance(layout, Layout) and buffer.scope is Scope.GLOBAL:
             _check_storage(buffer, layout)
         if layout is not None:
             kernel.layouts[buffer] = layout, builder.at

@@ -176,12 +176,13 @@ def Pipelined(
     annotations: Any = None,
 ) -> Any:
     """A serial loop that may load up to `num_stages` tiles ahead. A manual schedule is accepted and not needed."""
-    stages = to_int(num_stages, "num_stages")
-    if stages < 0:
+    return _range(start, stop, None, "serial", _stages(num_stages) or (max(stage) + 1 if stage else 0))
+
+
+def _stages(num_stages: int) -> int:
+    if (stages := to_int(num_stages, "num_stages")) < 0:
         raise error(f"num_stages cannot be negative, but it is {stages}")
-    if not stages and stage:
-        stages = max(stage) + 1
-    return _range(start, stop, None, "serial", stages)
+    return stages
 
 
 def Parallel(
@@ -245,7 +246,13 @@ def grid(*extents: Integer) -> Any:
 
 
 def Persistent(
-    domain: Sequence[Integer], wave_size: Integer, index: Integer, group_size: Integer = 8, *, annotations: Any = None
+    domain: Sequence[Integer],
+    wave_size: Integer,
+    index: Integer,
+    group_size: Integer = 8,
+    num_stages: int = 0,
+    *,
+    annotations: Any = None,
 ) -> Any:
     """Gives worker `index` of `wave_size` its share of the tiles of `domain`, binding a coordinate for each entry.
 
@@ -261,7 +268,7 @@ def Persistent(
             raise error("T.Persistent needs a wave size and a group size of at least 1")
         band = maximum(minimum(group, last), 1) if outer else ONE
         shape = [ceildiv(last, band), *outer, band]
-        with counted(builder, "wave", ceildiv(product(shape) - worker, workers)) as wave:
+        with counted(builder, "wave", ceildiv(product(shape) - worker, workers), stages=_stages(num_stages)) as wave:
             which, *coordinates, within = unflatten(wave * workers + worker, shape)
             column = which * band + within
             whole_bands = band is ONE or last % band is ZERO

@@ -89,7 +89,7 @@ def alloc_global(shape: Shape, dtype: Any, scope: str = "global") -> Array:
     return Array(builder.scratch[-1])
 
 
-def alloc_buffer(shape: Shape, dtype: Any = "float32", scope: str = "global") -> Array:
+def alloc_buffer(shape: Shape, dtype: Any = "float32", scope: str = "global", *, annotations: Any = None) -> Array:
     """An allocation in the named scope: "global", "shared", "local.fragment" or "local"."""
     return alloc_global(shape, dtype) if scope == "global" else _allocate(shape, dtype, scope)
 

@@ -79,50 +79,90 @@ def _reduce_alone(
         builder.emit(Store(place, total if clear else apply(operator, place, total), at=at))
 
 
-def reduce_sum(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+def reduce_sum(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, *, annotations: Any = None
+) -> None:
     """Sums `buffer` along `dim` into `out`, in the dtype of `out`. Unless `clear`, adds to what `out` held."""
     _reduce("T.reduce_sum", buffer, out, dim, clear, "add")
 
 
-def reduce_abssum(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+def reduce_abssum(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, *, annotations: Any = None
+) -> None:
     """As `reduce_sum`, of absolute values."""
     _reduce("T.reduce_abssum", buffer, out, dim, clear, "add", magnitudes=True)
 
 
 def reduce_max(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+    buffer: Tile,
+    out: Tile,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    *,
+    annotations: Any = None,
 ) -> None:
     """The largest along `dim`, also of what `out` held unless `clear`. NaNs are ignored unless `nan_propagate`."""
     _reduce("T.reduce_max", buffer, out, dim, clear, "max_nan" if nan_propagate else "max")
 
 
 def reduce_min(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+    buffer: Tile,
+    out: Tile,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    *,
+    annotations: Any = None,
 ) -> None:
     """As `reduce_max`, for the smallest."""
     _reduce("T.reduce_min", buffer, out, dim, clear, "min_nan" if nan_propagate else "min")
 
 
 def reduce_absmax(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, nan_propagate: bool = False
+    buffer: Tile,
+    out: Tile,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    *,
+    annotations: Any = None,
 ) -> None:
     """As `reduce_max`, of absolute values."""
     _reduce("T.reduce_absmax", buffer, out, dim, clear, "max_nan" if nan_propagate else "max", magnitudes=True)
 
 
-def reduce_bitand(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+def reduce_bitand(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, *, annotations: Any = None
+) -> None:
     """As `reduce_sum`, with `&`."""
     _reduce("T.reduce_bitand", buffer, out, dim, clear, "and")
 
 
-def reduce_bitor(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+def reduce_bitor(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, *, annotations: Any = None
+) -> None:
     """As `reduce_sum`, with `|`."""
     _reduce("T.reduce_bitor", buffer, out, dim, clear, "or")
 
 
-def reduce_bitxor(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+def reduce_bitxor(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, *, annotations: Any = None
+) -> None:
     """As `reduce_sum`, with `^`."""
     _reduce("T.reduce_bitxor", buffer, out, dim, clear, "xor")
+
+
+def reduce(buffer: Tile, out: Tile, reduce_type: str, dim: int = -1, clear: bool = True, batch: int = 1) -> None:
+    """The reduction that `reduce_type` names, such as "sum" for `T.reduce_sum`."""
+    of_numbers = reduce_sum, reduce_abssum, reduce_max, reduce_min, reduce_absmax
+    kinds = {f.__name__.removeprefix("reduce_"): f for f in (*of_numbers, reduce_bitand, reduce_bitor, reduce_bitxor)}
+    if reduce_type not in kinds:
+        raise error(f"reduce_type must be one of {', '.join(kinds)}, not {reduce_type!r}")
+    kinds[reduce_type](buffer, out, dim, clear)
 
 
 def _scan(what: str, src: Any, dst: Any, dim: int, reverse: bool, operator: Reduction) -> None:
@@ -140,12 +180,12 @@ def _scan(what: str, src: Any, dst: Any, dim: int, reverse: bool, operator: Redu
         move(builder, result, target)
 
 
-def cumsum(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False) -> None:
+def cumsum(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, *, annotations: Any = None) -> None:
     """Inclusive running sums along `dim`, from the far end if `reverse`. In place without `dst`."""
     _scan("T.cumsum", src, dst, dim, reverse, "add")
 
 
-def cummax(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False) -> None:
+def cummax(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, *, annotations: Any = None) -> None:
     """As `cumsum`, for running maxima."""
     _scan("T.cummax", src, dst, dim, reverse, "max")
 
@@ -172,7 +212,7 @@ def reducer_update(target: Element, value: Operand) -> None:
     builder.emit(Store(place, apply(operator, place, convert(value, buffer.dtype)), at=builder.at))
 
 
-def finalize_reducer(reducer: Array, dst: Tile | None = None, batch: int = 1) -> None:
+def finalize_reducer(reducer: Array, dst: Tile | None = None, batch: int = 1, *, annotations: Any = None) -> None:
     """Combines the threads' parts of a reducer, and leaves the answer with every thread, and in `dst` if given."""
     builder = collective("T.finalize_reducer")
     builder.emit(Combine(_reducer(reducer, "T.finalize_reducer")[0], at=builder.at))

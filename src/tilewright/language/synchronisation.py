@@ -182,5 +182,9 @@ def register_hint(reg_count: int | None = None) -> None:
     """A hint that is accepted and not needed: the compiler budgets the registers of the roles that it makes."""
 
 
+def placement_hint(*args: Any, **kwargs: Any) -> None:
+    """A hint about caches or occupancy that is accepted, and changes nothing."""
+
+
 def launch_order_hint() -> None:
     """Does nothing, since a launch never overlaps the one before it."""

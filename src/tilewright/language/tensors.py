@@ -132,7 +132,8 @@ class Tile:
                 f"{'index' if len(keys) == 1 else 'indices'}",
                 "give one index for each dimension, with `:` for all of one",
             )
-        origin, extents, sliced = list(region.origin), [ONE] * len(region.origin), []
+        origin, sliced = list(region.origin), []
+        extents: list[Expr] = [ONE] * len(origin)
         for axis, item in zip(axes, keys):
             if isinstance(item, slice):
                 start, extents[axis] = _bounds(item, region.extents[axis])

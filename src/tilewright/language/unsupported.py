@@ -12,6 +12,10 @@ _FEATURES = {
     ("create_tma_descriptor", "tma_load"): "raw TMA descriptors (T.tma_copy makes its own)",
     ("tcgen05", "alloc_tmem", "clc_", "mma_gemm_blockscaled"): "instructions newer than Hopper",
     ("alloc_cluster", "cluster_", "block_rank_in_cluster"): "thread block clusters",
+    ("ptx_mma", "ptx_wgmma", "ptx_ldmatrix", "mma_", "tvm_mma", "TensorCore", "WGMMA", "warpgroup_"): (
+        "single tensor-core instructions (T.gemm, T.wgmma_gemm and T.wait_wgmma issue them)"
+    ),
+    ("make_tensor_from_addr",): "tensors at addresses computed at run time",
     ("WS", "ws_op", "annotate_ws_schedule"): "declared warp schedules (T.ws and mbarriers write one by hand)",
 }
 

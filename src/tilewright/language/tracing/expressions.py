@@ -142,6 +142,8 @@ class Evaluator:
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)
         self.builder.node = node
+        if dependencies := recorder():
+            dependencies.add_attribute(owner, node.attr)
         return getattr(owner, node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
@@ -182,7 +184,7 @@ class Evaluator:
     def _FormattedValue(self, node: ast.FormattedValue) -> str:
         value = self.visit(node.value)
         if node.conversion >= 0:
-            value = {"s": str, "r": repr, "a": ascii}[chr(node.conversion)](value)  # type: ignore[operator]
+            value = {"s": str, "r": repr, "a": ascii}[chr(node.conversion)](value)
         return format(value, self.visit(node.format_spec) if node.format_spec else "")
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Any:
@@ -234,7 +236,8 @@ class Evaluator:
         function = function or self.visit(node.func)
         if function is branches.if_then_else and _count(node.args) == 3 and not node.keywords:
             return branches.choose(self.visit(node.args[0]), *map(self._later, node.args[1:]))
-        args, kwargs = self.items(node.args), {}
+        args = self.items(node.args)
+        kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             kwargs.update(value if keyword.arg is None else {keyword.arg: value})

@@ -73,7 +73,7 @@ def surroundings(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-_POSTPONED_ANNOTATIONS = annotations.compiler_flag  # type: ignore[name-defined]
+_POSTPONED_ANNOTATIONS = annotations.compiler_flag
 
 
 def _encloses(outer: CodeType, inner: CodeType) -> bool:

@@ -7,7 +7,6 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 from tilewright.diagnostics import ProgramError, TilewrightError
@@ -387,19 +386,22 @@ def blaming_user(builder: Builder) -> Iterator[None]:
             fault.at = builder.at
         raise
     except Exception as fault:
-        if type(fault) not in _PYTHON_ERRORS:
+        if type(fault) not in _ALSO_PYTHONS:
             raise
         message = (
             f"assertion failed: {fault}" if isinstance(fault, AssertionError) else f"{type(fault).__name__}: {fault}"
         )
         cause = fault if _raised_in_users_code(fault) else None
-        raise _also(type(fault))(message, builder.at) from cause
+        raise _ALSO_PYTHONS[type(fault)](message, builder.at) from cause
 
 
 _PYTHON_ERRORS = (
     *(AssertionError, AttributeError, IndexError, KeyError, NameError, NotImplementedError, OverflowError),
     *(RecursionError, RuntimeError, TypeError, ValueError, ZeroDivisionError),
 )
+_ALSO_PYTHONS: dict[type, type[ProgramError]] = {
+    kind: type("ProgramError", (ProgramError, kind), {"__module__": ProgramError.__module__}) for kind in _PYTHON_ERRORS
+}
 
 
 def _raised_in_users_code(fault: BaseException) -> bool:
@@ -407,8 +409,3 @@ def _raised_in_users_code(fault: BaseException) -> bool:
     while last and last.tb_next:
         last = last.tb_next
     return last is not None and not last.tb_frame.f_globals.get("__name__", "").startswith("tilewright.language")
-
-
-@cache
-def _also(kind: type[Exception]) -> type[ProgramError]:
-    return type("ProgramError", (ProgramError, kind), {"__module__": ProgramError.__module__})
