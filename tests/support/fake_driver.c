@@ -24,12 +24,12 @@
 #define AS_ENUM(name, code) name = code,
 enum { ERRORS(AS_ENUM) };
 
-typedef struct { int major, minor, sms, block_shared, sm_shared, sm_threads, sm_blocks; char name[128]; } Device;
+typedef struct { int major, minor, sms, block_shared, sm_shared, sm_threads, sm_blocks; char name[128]; int resets; } Device;
 typedef struct { Device *context; char *image; } Module;
 typedef struct {
   Device *context;
   char name[512];
-  int count, offsets[512], sizes[512], total, max_threads, static_shared, dynamic_shared;
+  int resets, count, offsets[512], sizes[512], total, max_threads, static_shared, dynamic_shared;
 } Function;
 typedef struct Block { char *start; size_t size; int device, owned; struct Block *next; } Block;
 typedef struct { uint32_t id, padding, value[16]; } Attribute;
@@ -150,6 +150,8 @@ int cuCtxPopCurrent_v2(Device **out) {
   return depth -= depth > 0, 0;
 }
 int cuCtxGetDevice(int *out) { ENTER(IN_CONTEXT); return *out = CURRENT - devices, 0; }
+int cuCtxGetId(Device *d, uint64_t *out) { ENTER(AFTER_INIT); return *out = 100 * d->resets + (d - devices) + 1, 0; }
+int cuDevicePrimaryCtxReset_v2(int n) { DEVICE(n); return devices[n].resets++, 0; }
 int cuCtxSynchronize(void) { ENTER(IN_CONTEXT); return capturing ? STREAM_CAPTURE_UNSUPPORTED : 0; }
 
 /* ---- streams and events */
@@ -245,8 +247,21 @@ static Elf64_Shdr *section(char *image, const char *prefix, const char *name) {
   }
   return NULL;
 }
+/* The newest cubin of a fatbin that the current device runs. PTX is never chosen, since nothing here compiles it. */
+static const char *best_cubin(const char *fatbin) {
+  typedef struct { uint16_t kind, version; uint32_t header; uint64_t size; uint32_t unread[3], sm, name[2]; uint64_t flags; } Entry;
+  const Entry *best = NULL;
+  for (const char *at = fatbin + 16, *end = at + *(uint64_t *)(fatbin + 8); at < end;) {
+    const Entry *entry = (const Entry *)at;
+    int minor = entry->sm % 10, runs = entry->flags & 0x100000 ? minor == CURRENT->minor : minor <= CURRENT->minor;
+    if (entry->kind == 2 && (int)entry->sm / 10 == CURRENT->major && runs && (!best || entry->sm >= best->sm)) best = entry;
+    at += entry->header + entry->size;
+  }
+  return best ? (const char *)best + best->header : NULL;
+}
 int cuModuleLoadData(Module **out, const char *image) {
   ENTER(IN_CONTEXT);
+  if (!strncmp(image, "\x50\xED\x55\xBA", 4)) REQUIRE(image = best_cubin(image), NO_BINARY_FOR_GPU);
   REQUIRE(!strncmp(image, ELFMAG, SELFMAG), INVALID_IMAGE);
   Elf64_Ehdr *header = (Elf64_Ehdr *)image;
   int new_format = header->e_ident[EI_ABIVERSION] >= 8, sm = header->e_flags >> (new_format ? 8 : 0) & 255;
@@ -263,7 +278,7 @@ int cuModuleGetFunction(Function **out, Module *module, const char *name) {
   Elf64_Shdr *info = section(module->image, ".nv.info.", name), *shared = section(module->image, ".nv.shared.", name);
   REQUIRE(info, NOT_FOUND);
   Function *f = *out = calloc(1, sizeof *f);
-  f->context = module->context, f->max_threads = 1024;
+  f->context = module->context, f->resets = f->context->resets, f->max_threads = 1024;
   snprintf(f->name, sizeof f->name, "%s", name);
   /* From 9.0 the section counts the kilobyte that the driver keeps for each block. */
   f->static_shared = shared ? shared->sh_size - (f->context->major >= 9 && shared->sh_size >= 1024 ? 1024 : 0) : 0;
@@ -335,7 +350,7 @@ int cuOccupancyMaxActiveClusters(int *out, Function *f, const Config *c) {
   return *out = blocks_per_sm(f, volume(c->block), c->shared) * f->context->sms / volume(attribute(c, 4)), 0;
 }
 static int launch(const Config *c, Function *f, char **parameters, void **extra) {
-  REQUIRE(f && f->context == CURRENT, INVALID_HANDLE);
+  REQUIRE(f && f->context == CURRENT && f->resets == CURRENT->resets, INVALID_HANDLE);
   REQUIRE(volume(c->grid) && c->grid[0] < 1u << 31 && c->grid[1] <= 65535 && c->grid[2] <= 65535, INVALID_VALUE);
   REQUIRE(volume(c->block) && volume(c->block) <= (uint64_t)f->max_threads && c->block[2] <= 64, INVALID_VALUE);
   REQUIRE(c->shared <= (uint32_t)f->dynamic_shared && !(parameters && extra), INVALID_VALUE);

@@ -17,9 +17,9 @@ processes inherit it through the environment, and their calls show in `calls` an
 Kernels do not run (`on_launch` can play their part). Everything else is checked as a real driver checks it: a current
 context of the function's device, the cubin's architecture and format, the function's name, grid and block limits,
 launch bounds, the shared-memory opt-in, cluster shape, cooperative residency, the bounds of copies, tensor-map
-arguments, and no allocation or wait during capture. Modules must be real cubins, because parameters are cut out at
-the cubin's own offsets. Those are not always C's: an over-aligned parameter such as a tensor map is aligned within
-the constant bank, so on sm_90 one that follows a pointer sits at 48, not 64.
+arguments, and no allocation or wait during capture. Modules must be real cubins or fatbins of them, because parameters
+are cut out at the cubin's own offsets. Those are not always C's: an over-aligned parameter such as a tensor map is
+aligned within the constant bank, so on sm_90 one that follows a pointer sits at 48, not 64.
 """
 
 import ctypes

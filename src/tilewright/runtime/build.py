@@ -169,7 +169,7 @@ class Builder:
     def schedules(
         self, target: Target, guards: Guards, compile: Compile | None = None
     ) -> tuple[Attempt, list[Attempt]]:
-        """The best lowering, judged by what `compile` (or a call's own compiler) makes of it, and all that were tried."""
+        """The best lowering, judged by what `compile` or the usual compiler makes of it, and all that were tried."""
         with self._our_fault(f"building for {target.features} ({guards})"):
             attempts = self._attempts(target, guards, compile)
             if not (safe := [attempt for attempt in attempts if not attempt.hazard]):
@@ -199,6 +199,11 @@ class Builder:
                 verdict = "it is kept, as no other did better" if attempt is best else "a plainer one is used"
                 message = f"schedule {attempt.number} {attempt.flaw}; {verdict}"
                 remarks.append(Remark("registers", message, self.program.at, missed=True))
+        compiler = self.compiler(target)
+        if lost := target.features.features - target.features.limited_to(compiler.version).features:
+            message = f"{compiler} cannot build {', '.join(sorted(lost))} for {target.features}"
+            message += "; `tilewright doctor` names a compiler that can"
+            remarks.append(Remark("toolchain", message, self.program.at, missed=True))
         header = {"kind": "kernel", "name": self.program.name, "for": target.machine.name}
         content = {"plan": plan, "source": best.source, "remarks": [dataclasses.astuple(remark) for remark in remarks]}
         return cache.Entry(header | content, best.binary.cubin)

@@ -1,0 +1,45 @@
+/* ---- Floating point: each operation is done in double, then rounded to its own type */
+
+#include <math.h>
+
+typedef struct { int bits, mantissa_bits, lowest_exponent; double largest; } tw_float;
+
+TW_HELPER int tw_exponent(double value, tw_float type) {
+    return value == 0 || ilogb(value) < type.lowest_exponent ? type.lowest_exponent : ilogb(value);
+}
+
+/* To even. Types of 8 bits or less saturate. */
+TW_HELPER double tw_round(double value, tw_float type) {
+    if (isfinite(value)) {
+        const int scale = tw_exponent(value, type) - type.mantissa_bits;
+        value = ldexp(nearbyint(ldexp(value, -scale)), scale);
+    }
+    return fabs(value) > type.largest ? copysign(type.bits <= 8 ? type.largest : (double)INFINITY, value) : value;
+}
+
+TW_HELPER uint64_t tw_to_bits(double value, tw_float type) {
+    const uint64_t sign_bit = (uint64_t)1 << (type.bits - 1), sign = signbit(value) ? sign_bit : 0;
+    if (isnan(value)) return sign_bit - 1;
+    if (isinf(value)) return sign | (sign_bit - 1) >> type.mantissa_bits << type.mantissa_bits;
+    const int exponent = tw_exponent(value, type);
+    const uint64_t units = (uint64_t)ldexp(fabs(value), type.mantissa_bits - exponent);
+    return sign | (((uint64_t)(exponent - type.lowest_exponent) << type.mantissa_bits) + units);
+}
+
+TW_HELPER double tw_from_bits(uint64_t bits, tw_float type) {
+    const uint64_t sign_bit = (uint64_t)1 << (type.bits - 1), one = (uint64_t)1 << type.mantissa_bits;
+    const int field = (int)((bits & (sign_bit - 1)) >> type.mantissa_bits);
+    const uint64_t units = bits % one + (field ? one : 0);
+    double size = ldexp((double)units, (field ? field - 1 : 0) + type.lowest_exponent - type.mantissa_bits);
+    if (size > type.largest) size = type.bits > 8 && units == one ? (double)INFINITY : (double)NAN;
+    return bits & sign_bit ? -size : size;
+}
+
+TW_HELPER tw_int tw_saturate(double value, tw_int low, tw_int high) {
+    return isnan(value) ? 0 : value <= (double)low ? low : value >= (double)high ? high : (tw_int)value;
+}
+
+TW_HELPER double tw_fmin(double a, double b) { return isnan(a) || b < a ? b : a; }
+TW_HELPER double tw_fmax(double a, double b) { return isnan(a) || b > a ? b : a; }
+TW_HELPER double tw_fmin_nan(double a, double b) { return isnan(b) || b < a ? b : a; }
+TW_HELPER double tw_fmax_nan(double a, double b) { return isnan(b) || b > a ? b : a; }

@@ -1,0 +1,191 @@
+"""Compiles one kernel for one architecture, with enough variants for any arguments, into one cubin."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tilewright.aot.contents import Variant
+from tilewright.cuda import elf, jitlink, linking
+from tilewright.cuda.architecture import Architecture
+from tilewright.cuda.binary import Binary
+from tilewright.cuda.linking import Unit
+from tilewright.diagnostics import InternalError, ProgramError, TilewrightError, warn
+from tilewright.ir import traverse
+from tilewright.ir.program import Kernel, Program
+from tilewright.runtime import cache, fingerprint, plan, planning, portable
+from tilewright.runtime.build import Builder, entry_registers, register_hazard
+from tilewright.runtime.plan import Guards, Signature
+from tilewright.runtime.targets import Target
+
+
+class Job(NamedTuple):
+    symbol: str
+    """What the names of its CUDA functions start with."""
+    arch: Architecture
+    relocatable: bool
+    lto: bool
+    libraries: tuple[Unit, ...]
+    """What it will be linked with, if that is known. The choice of a schedule depends on them."""
+
+
+class Compiled(NamedTuple):
+    variants: list[Variant]
+    entry_registers: dict[str, int]
+    unit: Unit
+    """Its cubin is relocatable only if the job was."""
+    ptx: str
+
+
+def ladder(signature: Signature) -> list[Guards]:
+    """From the best arguments to any at all, each implying the next. Every combination would be too many."""
+    best = plan.best_guards(signature)
+
+    def divisors(pitch: int) -> tuple[int, ...]:
+        return tuple(
+            0 if not size["used"] else plan.divisor_of(size, math.lcm(pitch, size["divisor"]))
+            for size in signature["sizes"]
+        )
+
+    rungs = [Guards(best.aligned, divisors(plan.LARGEST_DIVISOR >> halvings)) for halvings in range(5)]
+    return list(dict.fromkeys([*rungs, Guards((), (0,) * len(signature["sizes"]))]))
+
+
+def without_places(value: Any) -> Any:
+    """Paths of the machine that built a bundle mean nothing where it runs, and would change its bytes."""
+    if isinstance(value, dict):
+        return {key: None if key == "at" else without_places(item) for key, item in value.items()}
+    return list(map(without_places, value)) if isinstance(value, list) else value
+
+
+def check_registers(planned: dict[str, int], cubin: bytes) -> None:
+    if hazard := register_hazard(planned, elf.registers(cubin)):
+        fix = 'build it with the pass config "tl.disable_warp_specialized"'
+        raise InternalError(f"a kernel of {', '.join(planned)} would hang: it {hazard}", fix=fix)
+
+
+def _renamed(lowered: Program, stem: str) -> Program:
+    names = (f"{stem}_{number}" if number else stem for number in itertools.count())
+
+    def rename(stmt: object) -> Kernel | None:
+        return replace(stmt, name=next(names)) if isinstance(stmt, Kernel) else None
+
+    return replace(lowered, body=traverse.transform(lowered.body, rename))
+
+
+def _build(builder: Builder, job: Job) -> cache.Entry:
+    from tilewright import codegen
+
+    target = Target(job.arch, job.arch)
+    compiler = builder.compiler(target)
+
+    @functools.cache
+    def judged(source: str) -> Binary:
+        file = builder.as_file(source)
+        if not job.relocatable:
+            return compiler.compile(file.text, job.arch, file.flags, name=file.name)
+        unit = linking.compile_unit(compiler, file, job.arch, job.lto and bool(job.libraries))
+        if not job.libraries:
+            return Binary(unit.cubin, unit.log)
+        return linking.link(compiler, [unit, *job.libraries], job.arch)
+
+    kept: dict[str, tuple[Guards, Program]] = {}
+    refusal = None
+    for guards in ladder(planning.signature_of(builder.program)):
+        try:
+            best = builder.schedules(target, guards, judged)[0]
+        except ProgramError as error:  # such as a copy that the program insists be made by TMA
+            if not kept:
+                raise
+            refusal = error.message
+            break
+        code = best.source + repr(planning.plan_of(best.lowered))
+        for stronger in list(kept)[list(kept).index(code) :] if code in kept else ():
+            del kept[stronger]  # the same code serves more arguments
+        kept[code] = (guards, best.lowered)
+
+    lowered = [_renamed(program, f"{job.symbol}_v{number}") for number, (_, program) in enumerate(kept.values())]
+    merged = replace(lowered[0], body=tuple(stmt for program in lowered for stmt in program.body))
+    file, ptx = builder.as_file(codegen.generate(merged, job.arch.limited_to(compiler.version))), ""
+    if job.relocatable:
+        unit = linking.compile_unit(compiler, file, job.arch, job.lto)
+    else:
+        binary = judged(file.text)
+        unit, ptx = Unit(file.name, binary.cubin), binary.ptx
+        check_registers(entry_registers(merged), unit.cubin)
+    variants = [
+        Variant(aligned=list(guards.aligned), divisors=list(guards.divisors), plan=planning.plan_of(program))
+        for (guards, _), program in zip(kept.values(), lowered)
+    ]
+    header = {"kind": "export", "name": builder.program.name, "for": job.arch.name, "file": file.name}
+    content = {"variants": without_places(variants), "entry_registers": entry_registers(merged), "refusal": refusal}
+    return cache.Entry(header | content | {"ptx": ptx, "cubin_bytes": len(unit.cubin)}, unit.cubin + unit.lto_ir)
+
+
+def _key(builder: Builder, job: Job) -> str | None:
+    target = Target(job.arch, job.arch)
+    if (base := builder.key(target, Guards((), ()))) is None:
+        return None
+    linker = jitlink.find_linker(builder.compiler(target)).identity if job.libraries else ""
+    libraries = (part for unit in job.libraries for part in (unit.cubin, unit.lto_ir))
+    return fingerprint.digest("export", base, repr(job._replace(libraries=())), linker, *libraries)
+
+
+def _entry(builder: Builder, job: Job, key: str | None) -> cache.Entry:
+    return cache.fetch(key, lambda: _build(builder, job)) if key else _build(builder, job)
+
+
+def _work(packed: bytes, job: Job) -> tuple[str | None, cache.Entry]:
+    """What an executor runs. The key says which compiler, headers and Tilewright the worker had."""
+    builder = Builder(portable.unpack(packed))
+    return (key := _key(builder, job)), _entry(builder, job, key)
+
+
+def _submit(executor: Executor, program: Program, job: Job) -> Future[Any]:
+    try:
+        return executor.submit(_work, portable.pack(program), job)
+    except Exception as error:
+        (failed := Future[Any]()).set_exception(error)
+        return failed
+
+
+def _collect(future: Future[Any], key: str) -> cache.Entry | None:
+    try:
+        their_key, entry = future.result()
+    except Exception as error:
+        if not isinstance(error, TilewrightError):  # which building here will raise again, if it is the program's
+            warn(f"the executor failed with {type(error).__name__}, so this process compiles in its place")
+        return None
+    if their_key != key:
+        warn("a worker has another compiler, header or Tilewright, so this process compiles in its place")
+        return None
+    cache.write(key, entry)
+    return entry
+
+
+def compile_all(jobs: Sequence[tuple[Program, Job]], executor: Executor | None) -> list[Compiled]:
+    """Whatever an executor fails to build, or builds with other tools, is built here."""
+    builders = [(Builder(program), job) for program, job in jobs]
+    keys = [_key(builder, job) for builder, job in builders]
+    futures = [
+        _submit(executor, program, job) if executor and key and not cache.read(key) else None
+        for (program, job), key in zip(jobs, keys)
+    ]
+    compiled = []
+    try:
+        for (builder, job), key, future in zip(builders, keys, futures):
+            header, data = (future and key and _collect(future, key)) or _entry(builder, job, key)
+            if header["refusal"]:
+                message = f"on {job.arch}, {builder.program.name} will refuse less well aligned arguments"
+                warn(f"{message}: {header['refusal']}", builder.program.at)
+            unit = Unit(header["file"], data[: header["cubin_bytes"]], data[header["cubin_bytes"] :])
+            compiled.append(Compiled(header["variants"], header["entry_registers"], unit, header["ptx"]))
+    finally:
+        for future in filter(None, futures):
+            future.cancel()
+    return compiled
