@@ -39,6 +39,12 @@ def twice(cuda, kernel, *args):
     return first
 
 
+def freed(tensor):
+    """As sharded training leaves a parameter between its uses."""
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def test_a_launch_gets_its_grid_arguments_stream_and_shared_memory(cuda):
     a, b = cuda.zeros(3, 10), cuda.zeros(3, 10)
     cuda.use_stream(0x7F00_0000_1230)
@@ -62,6 +68,7 @@ def test_a_launch_gets_its_grid_arguments_stream_and_shared_memory(cuda):
         (lambda c, a, b: (a, c.place(c.zeros(16, 4).T)), r"b needs to be contiguous.*got strides \(1, 4\)"),
         (lambda c, a, b: (a, c.zeros(4, 16, device=1)), "a is on cuda:0 and b is on cuda:1"),
         (lambda c, a, b: (c.torch.zeros(4, 16), b), "a is on the cpu and b is on cuda:0"),
+        (lambda c, a, b: (a, freed(c.zeros(4, 16))), "cannot use b: it has no memory of its own"),
         (lambda c, a, b: (None, b), "a needs a tensor, but got None"),
         (lambda c, a, b: (a, [1.0]), "b needs a tensor, but got a list"),
         (lambda c, a, b: (c.zeros(65536, 16),) * 2, r"grid of work is \(4, 65536\), but may be at most"),

@@ -196,8 +196,7 @@ class JITFunction:
         return arguments
 
     def _lazy_call(self, /, *args: Any, **kwargs: Any) -> JITKernel:
-        spelling = (*map(keys.freeze, (*args, *kwargs.values())), tuple(kwargs))
-        known = self._known.get(spelling)
+        known = self._known.get(spelling := keys.spelling(args, kwargs))
         if known is None or not known[0]():
             known = self._lazy_kernel(args, kwargs)
             known[1]._check_early()

@@ -10,6 +10,8 @@ from tilewright.language.eager import Dependencies
 from tilewright.runtime.arrays import is_instance
 from tilewright.runtime.launcher import define
 
+_OWN_KEYS = frozenset((int, str, type(None)))
+
 
 class _Itself:
     """Equal only to another that holds the very same object."""
@@ -27,8 +29,10 @@ class _Itself:
 def freeze(value: Any) -> Hashable:
     """A key that is equal for values that trace alike. Containers go by content; 1, 1.0 and True differ."""
     kind: Any = type(value)
-    if kind is int or kind is str or value is None:
+    if kind in _OWN_KEYS:
         return value
+    if kind is bool:
+        return kind, value
     if isinstance(value, float):
         return kind, value.hex()
     if isinstance(value, int | str):
@@ -49,6 +53,12 @@ def freeze(value: Any) -> Hashable:
         return _Itself(value)
     # Tensors and run-time values answer `==` with more of their kind.
     return (kind, value) if not hasattr(value, "__array__") and (value == value) is True else _Itself(value)
+
+
+def spelling(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
+    """A quick key for a call as it is written."""
+    values = [value if type(value) in _OWN_KEYS else freeze(value) for value in (*args, *kwargs.values())]
+    return *values, tuple(kwargs)
 
 
 def unchanged_since_now(dependencies: Dependencies) -> tuple[list[str], dict[str, Any]]:

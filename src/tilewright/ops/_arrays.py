@@ -34,7 +34,7 @@ def dtype_name(dtype: object) -> str:
 
 
 def dtype_of(array: Array) -> str:
-    return dtype_name(array.dtype)
+    return str(array.dtype).removeprefix("torch.")
 
 
 def optional_dtype(array: Array) -> str | None:
@@ -77,8 +77,10 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = N
 
 
 def wants_gradient(*arrays: object) -> bool:
-    tracked = any(is_torch(array) and array.requires_grad for array in arrays)  # type: ignore[attr-defined]
-    return tracked and sys.modules["torch"].is_grad_enabled()
+    for array in arrays:
+        if getattr(array, "requires_grad", False):
+            return sys.modules["torch"].is_grad_enabled()
+    return False
 
 
 def require(
@@ -89,11 +91,16 @@ def require(
         raise ArgumentError(f"{op}: `{name}` must be a PyTorch, NumPy or CuPy array, but is a {type(array).__name__}")
     if dtypes is not None and dtype_of(array) not in dtypes:
         raise ArgumentError(f"{op}: `{name}` must be {' or '.join(dtypes)}, but is {dtype_of(array)}")
-    if shape is not None and (
-        len(shape) != array.ndim or any(want is not None and want != got for want, got in zip(shape, array.shape))
-    ):
+    if shape is not None and not _fits(array.shape, shape):
         wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
         raise ArgumentError(f"{op}: `{name}` must have the shape ({wanted}), but has {tuple(array.shape)}")
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    for got, want in zip(shape, wanted):
+        if want is not None and want != got:
+            return False
+    return len(shape) == len(wanted)
 
 
 def require_axis(op: str, axis: int, array: Array) -> int:

@@ -25,11 +25,13 @@ def softmax(x: Array, axis: int = -1) -> Array:
     require("softmax", "x", x, FLOATS)
     if require_axis("softmax", axis, x) != x.ndim - 1:
         return softmax(x.swapaxes(axis, -1)).swapaxes(axis, -1)
-    return run("softmax", _matrix(x)).reshape(x.shape)
+    return _along_rows("softmax", x)
 
 
-def _matrix(x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+def _along_rows(name: str, x: Array, *others: object) -> Array:
+    if x.ndim == 2:
+        return run(name, x, *others)
+    return run(name, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), *others).reshape(x.shape)
 
 
 def _norm(op: str, x: Array, weight: Array, bias: Array, eps: float) -> Array:
@@ -40,4 +42,4 @@ def _norm(op: str, x: Array, weight: Array, bias: Array, eps: float) -> Array:
     for name, vector in (("weight", weight), ("bias", bias)):
         if vector is not None:
             require(op, name, vector, FLOATS, x.shape[-1:])
-    return run("norm", _matrix(x), weight, bias, float(eps), op == "layer_norm").reshape(x.shape)
+    return _along_rows("norm", x, weight, bias, float(eps), op == "layer_norm")

@@ -77,8 +77,14 @@ def _from_torch(tensor: Any) -> Array:
         raise ArgumentError(f"it is on the device {tensor.device}, and not on a CUDA device or the CPU")
     if tensor.layout is not sys.modules["torch"].strided:
         raise ArgumentError(f"its layout is {tensor.layout}, and not dense")
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and tensor.numel():
+        raise ArgumentError("it has no memory of its own, like a distributed, fake, vmapped or freed tensor")
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return Array("torch", tensor.get_device(), tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), tensor)
+    return Array("torch", tensor.get_device(), address, dtype, tuple(tensor.shape), tensor.stride(), tensor)
 
 
 def _from_interface(value: Any, interface: dict[str, Any]) -> Array:

@@ -84,6 +84,7 @@ def _argument_checks(
         namespace[f"dtype{position}"] = call.arrays[position].owner.dtype
         reads.append(f"p{position} = {tensor}.data_ptr()")
         tests += [f"{tensor}.dtype is dtype{position}", f"{tensor}.get_device() == {ordinal}"]
+        tests.append(f"(p{position} or not {tensor}.numel())")
         measured, rank = binding.measured(position, param), len(param["shape"])
         if param["strides"] is None:
             tests.append(f"{tensor}.is_contiguous()")
