@@ -1,0 +1,39 @@
+"""The ops' own choice of tiles must fit each kind of GPU. Nothing runs, so the sizes are those of real models."""
+
+import pytest
+import torch
+
+import tilewright
+from tilewright import ops
+
+
+def tensor(*shape, dtype=torch.float16, grad=True):
+    return torch.empty(shape, dtype=dtype, requires_grad=grad)
+
+
+def attention(dim):
+    return ops.attention(tensor(1, 4, 2048, dim), *[tensor(1, 2, 2048, dim)] * 2, causal=True)
+
+
+def decode(dim):
+    return ops.attention_decode(tensor(2, 8, dim, grad=False), *[tensor(2, 2, 4096, dim, grad=False)] * 2)
+
+
+def matmul(rows):
+    return ops.matmul(tensor(rows, 1024), tensor(2048, 1024).T)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_90a"])
+@pytest.mark.parametrize(
+    ("op", "size"),
+    [(attention, 64), (attention, 128), (attention, 256), (decode, 128), (decode, 256), (matmul, 3), (matmul, 2048)],
+)
+def test_an_op_and_its_gradient_fit(op, size, arch, monkeypatch):
+    programs = []
+    monkeypatch.setenv("TILEWRIGHT_SIMULATE", arch)
+    monkeypatch.setattr(tilewright.JITKernel, "__call__", lambda kernel, *_: programs.append(kernel.prim_func))
+    if (result := op(size)).requires_grad:
+        result.backward(torch.empty_like(result))
+    assert len(programs) > result.requires_grad
+    for program in programs:
+        tilewright.compile(program, target=arch)  # raises if it needs more shared memory than there is
