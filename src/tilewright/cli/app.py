@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tilewright._version import __version__
-from tilewright.cli import archs, build, cache, doctor, run, toolkit
+from tilewright.cli import archs, build, cache, doctor, inspect, run, toolkit
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(doctor.doctor)
 app.command()(archs.archs)
+app.command()(inspect.inspect)
 app.command()(build.build)
 app.command()(build.link)
 app.add_typer(toolkit.app, name="toolkit")
