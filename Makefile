@@ -1,18 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install -q --no-compile
 
 # An NVRTC newer than the driver builds kernels that the driver cannot load, so the driver picks the release.
 CUDA_MAJOR := $(or $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p'),13)
-HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c GPU)
+HAS_GPU := $(filter-out 0,$(shell nvidia-smi -L 2>/dev/null | grep -c GPU))
 
-.PHONY: demo test lint
+# A Python whose PyTorch already uses the GPU needs nothing installed, and a compute node may have no network.
+READY := $(PYTHON) -c 'import filelock, ml_dtypes, numpy, torch; assert torch.cuda.is_available()' 2>/dev/null
 
-demo: $(VENV)/demo.stamp
-	$(BIN)/python examples/demo.py
+# Packages are installed without bytecode, which is quicker: Python then compiles only the modules in use, once.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-gpu lint pin
+
+demo:
+	@if $(READY); then PYTHONPATH=src $(PYTHON) examples/demo.py; \
+	else $(MAKE) --no-print-directory $(VENV)/demo.stamp && $(BIN)/python examples/demo.py; fi
 
 test: lint
-	$(BIN)/pytest -q -n auto
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -q -m gpu
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
@@ -20,14 +31,17 @@ lint: $(VENV)/test.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+pin: $(VENV)/test.stamp
+	$(BIN)/python -m tests.package.surface > tests/package/surface.txt
+
 # A PyTorch that the system already has is reused: it is large, and matched to the driver.
 $(BIN)/python:
-	$(PYTHON) -m venv $(if $(filter 0,$(HAS_GPU)),,--system-site-packages) $(VENV)
+	$(PYTHON) -m venv $(if $(HAS_GPU),--system-site-packages) $(VENV)
 
 $(VENV)/demo.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[cu$(CUDA_MAJOR)]" $(if $(filter 0,$(HAS_GPU)),,torch)
+	$(INSTALL) -e ".[cu$(CUDA_MAJOR)]" $(if $(HAS_GPU),torch)
 	touch $@
 
 $(VENV)/test.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[cu$(CUDA_MAJOR),dev]" $(if $(filter 0,$(HAS_GPU)),torch==2.13.0,torch)
+	$(INSTALL) -e ".[cu$(CUDA_MAJOR),dev]" $(if $(HAS_GPU),torch,torch==2.13.0)
 	touch $@

@@ -44,6 +44,7 @@ def disable_cache() -> None:
 
 
 def is_cache_enabled() -> bool:
+    """Whether this process reads and writes the disk cache."""
     return _enabled
 
 
