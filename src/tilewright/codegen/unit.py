@@ -155,8 +155,8 @@ class _KernelWriter:
         out = self._out
         if loop.kind == "unrolled":
             out.unrolled.add(loop.var)
-        rolled = loop.kind in ("rolled", "tiles") or loop.stages
-        pragma = "TW_UNROLL " if loop.kind == "unrolled" else '_Pragma("unroll 1") ' if rolled else ""
+        factor = 1 if loop.kind in ("rolled", "tiles") else loop.unroll
+        pragma = "TW_UNROLL " if loop.kind == "unrolled" else f'_Pragma("unroll {factor}") ' * bool(factor)
         name = out.name(loop.var)
         return (
             f"{pragma}for ({out.type(stored_type(loop.var))} {name} = 0; {name} < {out.operand(loop.extent)}; ++{name})"

@@ -90,6 +90,8 @@ class For(Stmt):
     body: Block
     kind: Literal["serial", "unrolled", "vectorized", "rolled", "tiles"] = "serial"
     stages: int = 0
+    unroll: int = 0
+    """For a "serial" loop, how many trips to put side by side. With 0, the C++ compiler chooses."""
     tickets: Expr | None = None
     """For a "tiles" loop whose tiles are better drawn from a counter than dealt out: how many there are in all."""
 

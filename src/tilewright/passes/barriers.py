@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, product
 
 from tilewright.ir.arithmetic import ZERO, all_of, index, negate
 from tilewright.ir.buffers import Buffer, Scope
@@ -60,15 +60,21 @@ class _Placer:
         unwatched = frozenset() if context.options.implicit_barriers else effects(*context.program.body).buffers
         self._watched = effects(kernel).buffers - unwatched
 
-    def _clash(self, earlier: Touches, later: Touches, across: For | None = None) -> bool:
-        return any(conflict(a, b, self._kernel, across) for b in later for a in earlier)
+    def _clashing_teams(self, earlier: Touches, later: Touches, across: For | None = None) -> set[range | None]:
+        """For each conflict, the hand-scheduled role that it lies within, or `None`."""
+        teams: set[range | None] = set()
+        for a, b in product(earlier, later):
+            own = a.team if a.by_hand and b.by_hand and a.team == b.team else None
+            if None not in teams and own not in teams and conflict(a, b, self._kernel, across):
+                teams.add(own)
+        return teams
 
     def _touches(self, stmt: Stmt, team: range, by_hand: bool) -> Touches:
         found = touches(stmt, team, self._kernel, by_hand, self._context)
         return {touch: None for touch in found if touch.root in self._watched}
 
     def block(self, block: Block, team: range, by_hand: bool) -> _Part:
-        return self._sequence(list(self._parts(block, team, by_hand)), {})
+        return self._sequence(list(self._parts(block, team, by_hand)), team, {})
 
     def _parts(self, block: Block, team: range, by_hand: bool) -> Iterator[_Part]:
         for is_role, run in groupby(block, lambda stmt: isinstance(stmt, Role)):
@@ -77,18 +83,22 @@ class _Placer:
             else:
                 yield from (self._statement(stmt, team, by_hand) for stmt in run)
 
-    def _sequence(self, parts: list[_Part], carried: Touches, across: For | None = None) -> _Part:
+    def _sequence(self, parts: list[_Part], team: range, carried: Touches, across: For | None = None) -> _Part:
         """The parts in order, with barriers. `carried` are pending from an earlier trip of a loop."""
         block: list[Stmt] = []
         exposed: Touches = {}
         pending: Touches = {}
         separated = False
         for statements, summary in parts:
-            if self._clash(pending, summary.exposed) or (
-                not separated and self._clash(carried, summary.exposed, across)
-            ):
-                block.append(Barrier(at=statements[0].at))
-                pending, separated = {}, True
+            teams = self._clashing_teams(pending, summary.exposed)
+            teams |= set() if separated else self._clashing_teams(carried, summary.exposed, across)
+            if teams:
+                barrier = Barrier(at=statements[0].at)
+                if None in teams or team in teams:
+                    block.append(barrier)
+                    pending, separated = {}, True
+                else:  # what a role must order with itself holds back no other
+                    block += (Role(own, (barrier,), at=barrier.at) for own in sorted(filter(None, teams), key=min))
             block += statements
             exposed |= {} if separated else summary.exposed
             pending = summary.pending if summary.separates else pending | summary.pending
@@ -108,7 +118,9 @@ class _Placer:
             yield from parts
             return
         everything = {touch: None for _, summary in parts for touch in summary.exposed}
-        yield tuple(block[0] for block, _ in parts), _Summary(everything, everything)
+        # The program itself says when TMA has finished.
+        pending = {touch: None for touch in everything if getattr(touch.stmt, "mode", None) != "tma"}
+        yield tuple(block[0] for block, _ in parts), _Summary(everything, pending)
 
     def _all_touches(self, block: Block, team: range, by_hand: bool) -> Touches:
         found: Touches = {}
@@ -153,11 +165,11 @@ class _Placer:
             return (loop,), _Summary(everything, everything)
         parts = list(self._parts(loop.body, team, by_hand))
         jumps = contains(loop.body, Break, Continue)
-        body, summary = self._sequence(parts, {})
+        body, summary = self._sequence(parts, team, {})
         if not (isinstance(loop, For) and loop.extent.high <= 1):
             carried = everything if jumps else summary.pending
             body, summary = self._sequence(
-                parts, carried, loop if isinstance(loop, For) else For(Var("trip"), ZERO, loop.body)
+                parts, team, carried, loop if isinstance(loop, For) else For(Var("trip"), ZERO, loop.body)
             )
         runs = isinstance(loop, For) and loop.extent.low > 0 and not jumps
         pending = everything | summary.pending if jumps else summary.pending
@@ -171,7 +183,7 @@ class _Placer:
         )
         head: Block = ()
         # Threads read the condition and then part, so none may change what it read before all have.
-        if own and self._clash(own, inner.exposed):
+        if own and self._clashing_teams(own, inner.exposed):
             decided = Var("condition", stmt.condition.dtype)
             head, stmt = (
                 (Let(decided, stmt.condition, at=stmt.at), Barrier(at=stmt.at)),

@@ -10,16 +10,18 @@ from tilewright.ir.arithmetic import ONE, ZERO, all_of, ceildiv, equal, less, su
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Const, Element, Expr, Var
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, For, Role, Stmt, Store
+from tilewright.ir.statements import Block, For, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Combine, Copy, Gemm, Parallel, Reduce
 from tilewright.ir.traverse import (
     branch,
     buffers_in,
     contains,
     effects,
+    expressions,
     map_elements,
     substitute_in,
     transform,
+    walk,
 )
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARP
@@ -40,6 +42,7 @@ from tilewright.passes.tensor_maps import Boxes, boxes
 from tilewright.passes.tile_stores import by_one_lane, panel_stores
 
 UNROLLED_ROUNDS = 8
+SMALL_BODY = 64
 LONGEST_UNROLLED = 256
 
 
@@ -122,15 +125,12 @@ class _Distributor:
             body = (For(var, Const(var.high + 1), body, kind, at=loop.at),) if body else ()  # type: ignore[arg-type]
         if rounds.low == rounds.high == 1 or not body:
             return body
-        return (
-            For(
-                turn,
-                rounds,
-                body,
-                "unrolled" if 0 < rounds.low == rounds.high <= UNROLLED_ROUNDS else "serial",
-                at=loop.at,
-            ),
-        )
+        # Rounds that only move data are cheap to unroll, and their loads are then in flight together.
+        size = sum(expr.size for stmt in walk(loop.body) for expr in expressions(stmt))
+        moves = size <= SMALL_BODY and not contains(loop.body, For, Loop)
+        if 0 < rounds.low == rounds.high <= UNROLLED_ROUNDS * (2 if moves else 1):
+            return (For(turn, rounds, body, "unrolled", at=loop.at),)
+        return (For(turn, rounds, body, unroll=UNROLLED_ROUNDS if moves and rounds.low > 0 else 0, at=loop.at),)
 
     def _register(self, element: Element, first_thread: int) -> Expr:
         """Along an axis that is spread, all threads use the same register, so the first thread's will do."""

@@ -20,6 +20,7 @@ from tilewright.passes.clears import fold_clears
 from tilewright.passes.coalescing import spread_free_loops
 from tilewright.passes.context import Context, Tactic
 from tilewright.passes.distribute import distribute
+from tilewright.passes.early_loads import start_loads_early
 from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles, tidy_loops
 from tilewright.passes.fast_math import approximate_math
 from tilewright.passes.grid_barriers import split_at_grid_barriers
@@ -44,7 +45,7 @@ from tilewright.passes.shared_layouts import choose_shared_layouts
 from tilewright.passes.split_roles import split_roles
 from tilewright.passes.sub_byte import unpack_sub_bytes
 from tilewright.passes.team_barriers import name_team_barriers
-from tilewright.passes.thread_count import fit_thread_count
+from tilewright.passes.thread_count import fit_thread_count, free_registers
 from tilewright.passes.tile_order import order_tiles
 from tilewright.passes.tile_stores import store_through_tma
 from tilewright.passes.vectorize import vectorize
@@ -77,6 +78,7 @@ PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     deepen_rings,
     overlap_products,
     lead_loads,
+    start_loads_early,
     place_product_waits,
     # Barriers go on tile regions, once it is known which thread touches what and which buffers share bytes.
     expand_remaining_copies,
@@ -92,6 +94,7 @@ PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     lower_addresses,
     vectorize,
     unpack_sub_bytes,
+    free_registers,
 )
 
 _FREES_SHARED_MEMORY = (Tactic.PERSISTENCE, Tactic.TMA_STORE, Tactic.SPECIALIZATION)

@@ -6,7 +6,7 @@
 
 A load may run ahead if it overwrites its whole tile from a tensor that the kernel does not write, if all that reads
 what it loaded follows it in the same block, and if its address and conditions can be worked out ahead too. With TMA
-and `wgmma`, a producer role will run the loads; otherwise each pipelined loop runs them some trips early.
+and products, a producer role will run the loads; otherwise each pipelined loop runs them some trips early.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Copy, Gemm, Parallel
-from tilewright.ir.traverse import buffers_in, contains, effects, find, map_blocks, replace_buffers, walk
+from tilewright.ir.traverse import buffers_in, contains, effects, find, map_blocks, replace_buffers, transform, walk
 from tilewright.isa.atomics import Atomic
-from tilewright.isa.base import WARPGROUP, Instruction
+from tilewright.isa.base import WARP, Instruction
 from tilewright.isa.sync import Barrier, WarpBarrier
 from tilewright.isa.warp import Shuffle, Vote
-from tilewright.passes.context import Context, Tactic
+from tilewright.passes.context import KNOBS, Context, Tactic
 from tilewright.passes.liveness import is_live_after, overwrites
 from tilewright.passes.register_budget import can_afford_producer
 from tilewright.passes.slicing import project, support
@@ -58,7 +58,8 @@ def plan_rings(kernel: Kernel, context: Context) -> Kernel:
     for load in chosen:
         context.remark("pipeline", f"{load.tile.name} has {load.depth} stages, filled by {by}", load.stmt.at)
     for loop in find(kernel.body, For):
-        if loop.stages > 1 and not any(load.loop is loop for load in chosen):
+        shares = any(buffer.scope is Scope.SHARED for buffer in effects(loop).writes)
+        if loop.stages > 1 and shares and not any(load.loop is loop for load in chosen):
             context.remark("pipeline", "the loop runs serially: none of its loads can run ahead", loop.at, missed=True)
     layouts = dict(kernel.layouts)
 
@@ -82,7 +83,14 @@ def plan_rings(kernel: Kernel, context: Context) -> Kernel:
             parts[last].append(Release(ring, at=last.at))
         return tuple(stmt for part in parts.values() for stmt in part)
 
-    return replace(kernel, body=visit(kernel.body), layouts=layouts)
+    return replace(kernel, body=transform(visit(kernel.body), _with_unrolling), layouts=layouts)
+
+
+def _with_unrolling(loop: Stmt) -> For | None:
+    """A pipelined loop that loads straight into registers gets its stages from trips that stand side by side."""
+    if not isinstance(loop, For) or not loop.stages:
+        return None
+    return replace(loop, unroll=1 if contains(loop.body, Produce, Gemm, Role) else loop.stages)
 
 
 def _loads(kernel: Kernel, block: Block, loop: For | None) -> Iterator[_Load]:
@@ -139,7 +147,7 @@ def _can_lead(load: _Load) -> bool:
 def _for_producer(kernel: Kernel, loads: list[_Load], context: Context) -> list[_Load]:
     """The loads that a producer role should take, or none if the kernel is better off without one."""
     wanted = context.options.warp_specialization and context.allows(Tactic.SPECIALIZATION) and context.has("tma")
-    if not wanted or not any(gemm.unit == "wgmma" for gemm in find(kernel.body, Gemm)):
+    if not wanted or not any(gemm.unit == "wgmma" or KNOBS.get("mma", 1) for gemm in find(kernel.body, Gemm)):
         return []
     if reason := _role_obstacle(kernel):
         context.remark("pipeline", f"there is no producer warp: {reason}", kernel.at, missed=True)
@@ -157,7 +165,7 @@ def _for_producer(kernel: Kernel, loads: list[_Load], context: Context) -> list[
 
 
 def _role_obstacle(kernel: Kernel) -> str | None:
-    if kernel.threads % WARPGROUP or not can_afford_producer(kernel):
+    if kernel.threads % WARP or not can_afford_producer(kernel):
         return f"{kernel.threads} threads leave no room for one"
     for stmt in walk(kernel.body):
         harmless = isinstance(stmt, Atomic | Shuffle | Vote | WarpBarrier) or (

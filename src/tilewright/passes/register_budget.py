@@ -16,7 +16,7 @@ from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import effects, find
 from tilewright.isa.base import WARP, WARPGROUP
 from tilewright.layout import Layout
-from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.liveness import Fate, fate
 
 REGISTERS_PER_SM = 65536
@@ -82,9 +82,7 @@ def budget(kernel: Kernel, blocks_per_sm: int) -> Budget:
         return min((entry * threads - producer * WARPGROUP) // kernel.threads // 8 * 8, MOST_TRADED)
 
     producer = next((n for n in (40, 32) if left_by(n) >= min(consumer_needs(kernel) + 16, left_by(24))), 24)
-    if not KNOBS.get("warp", 1) and entry < 240:
-        return Budget(entry, producer, left_by(producer))
-    if entry < _least_entry(kernel) or left_by(producer) <= even:
+    if kernel.threads % WARPGROUP or entry < _least_entry(kernel) or left_by(producer) <= even:
         return Budget(even, even, even)
     return Budget(entry, producer, left_by(producer))
 

@@ -1,4 +1,4 @@
-"""Gives a kernel more threads when its fragments would not fit in the registers of those that it asked for.
+"""Gives a kernel more threads when its fragments would not fit their registers, or its grid would leave the GPU idle.
 
 Legal when nothing in the kernel can tell how many threads there are.
 """
@@ -7,16 +7,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.ir.arithmetic import product
 from tilewright.ir.buffers import Scope
 from tilewright.ir.expr import Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, Role, Store
-from tilewright.ir.tiles import Gemm, Parallel
+from tilewright.ir.tiles import Copy, Gemm, Parallel, Scan
 from tilewright.ir.traverse import buffers_in, children, contains, effects, find, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARPGROUP, Instruction
 from tilewright.layout import Layout
 from tilewright.passes.context import Context
+from tilewright.passes.register_budget import MOST_THREADS, TYPICAL_SM_COUNT
 
 ROOM_BYTES = 224 * 4
 """What a thread's registers can hold, beside its addresses and counters."""
@@ -24,9 +26,40 @@ MOST_THREADS_GIVEN = 2 * WARPGROUP
 """Beyond this, each thread would only have fewer registers."""
 
 
+BUSY_THREADS = 512 * TYPICAL_SM_COUNT
+"""With fewer, latency and not bandwidth bounds a kernel."""
+LEAST_SHARE = 8
+"""Iterations of its largest loop that a thread should keep."""
+
+
 def fit_thread_count(kernel: Kernel, context: Context) -> Kernel:
-    if kernel.threads >= MOST_THREADS_GIVEN or kernel.cooperative:
+    for_registers = _threads_for_registers(kernel)
+    threads = max(for_registers, _threads_for_latency(kernel))
+    if threads == kernel.threads or kernel.cooperative or not _ignores_threads(kernel):
         return kernel
+    why = "the fragments fit in registers" if threads == for_registers else "a small grid has more loads in flight"
+    context.remark("threads", f"are raised to {threads}, so that {why}", kernel.at)
+    return replace(kernel, threads=threads, thread=Var.below(kernel.thread.name, threads))
+
+
+def free_registers(kernel: Kernel, context: Context) -> Kernel:
+    """ptxas saves registers for blocks that may share a multiprocessor, unless it is told that there are few."""
+    blocks = -(-product(kernel.grid).high // TYPICAL_SM_COUNT)
+    few = 0 < blocks * kernel.threads <= 512 and not kernel.blocks_per_sm and not kernel.cooperative
+    return replace(kernel, blocks_per_sm=1) if few else kernel
+
+
+def _threads_for_latency(kernel: Kernel) -> int:
+    if contains(kernel.body, Gemm, Scan):
+        return kernel.threads
+    shapes = [loop.extents for loop in find(kernel.body, Parallel)] + [c.source.shape for c in find(kernel.body, Copy)]
+    largest, threads = max((product(shape).low for shape in shapes), default=0), kernel.threads
+    while 2 * threads <= min(MOST_THREADS, largest // LEAST_SHARE, BUSY_THREADS // max(product(kernel.grid).high, 1)):
+        threads *= 2
+    return threads
+
+
+def _threads_for_registers(kernel: Kernel) -> int:
     fragments = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.FRAGMENT and not buffer.base]
     loops = [loop for loop in find(kernel.body, For) if contains(loop.body, Gemm)]
     together = ([buffer for buffer in fragments if buffer in effects(loop).buffers] for loop in loops)
@@ -37,10 +70,7 @@ def fit_thread_count(kernel: Kernel, context: Context) -> Kernel:
         if any(gemm.mnk[0] % threads for gemm in find(kernel.body, Gemm)):
             break
         threads *= 2
-    if threads == kernel.threads or not _ignores_threads(kernel):
-        return kernel
-    context.remark("threads", f"are raised to {threads}, so that the fragments fit in registers", kernel.at)
-    return replace(kernel, threads=threads, thread=Var.below(kernel.thread.name, threads))
+    return threads
 
 
 def _ignores_threads(kernel: Kernel) -> bool:

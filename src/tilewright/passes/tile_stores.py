@@ -18,7 +18,7 @@ from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from tilewright.ir.expr import Expr, Load, Var
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, Continue, For, If, Loop, Role, Stmt, Store
+from tilewright.ir.statements import Block, Continue, For, If, Loop, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import contains, effects, map_blocks, substitute_in, walk
@@ -42,7 +42,7 @@ ROOMY_BYTES = 32 * 1024
 
 def store_through_tma(kernel: Kernel, context: Context) -> Kernel:
     wanted = context.has("tma") and context.allows(Tactic.TMA_STORE) and contains(kernel.body, Gemm)
-    if not wanted or not blocks_are_independent(kernel) or contains(kernel.body, ThreadExit, Role):
+    if not wanted or not blocks_are_independent(kernel) or contains(kernel.body, ThreadExit):
         return kernel
     layouts = dict(kernel.layouts)
 

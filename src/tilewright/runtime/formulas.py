@@ -35,7 +35,7 @@ def _whole(function: Callable[[float], int]) -> Callable[[float], float]:
 def _power(a: float, b: float) -> float:
     negative = math.copysign(1, a) < 0 and b % 2 == 1
     try:
-        return math.pow(a, b) if a or b >= 0 else -math.inf if negative else math.inf
+        return math.pow(a, b) if a or not b < 0 else -math.inf if negative else math.inf
     except OverflowError:
         return -math.inf if negative else math.inf
 
@@ -78,10 +78,12 @@ def _from_bits(bits: int, dtype: DType) -> float:
 
 
 def _small_floats(dtype: DType) -> list[float]:
-    return [dtype.convert(sign * units * 2.0**scale) for sign in (1, -1) for units in range(16) for scale in _SCALES]
+    sizes = [dtype.convert(units * 2.0**scale) for units in range(16) for scale in range(-16, 16)]
+    return [sign * size for sign in (1, -1) for size in sizes + [math.inf] * dtype.has_infinity]
 
 
-_SCALES = range(-16, 16)
+def _integer_power(a: int, b: int) -> int:
+    return pow(a, b, 2**64) if b >= 0 else a ** (b % 2) if abs(a) == 1 else _truncdiv(1, a)
 
 
 def operate(name: str, result_name: str, operand_name: str, *operands: Any) -> Any:
@@ -98,9 +100,8 @@ def operate(name: str, result_name: str, operand_name: str, *operands: Any) -> A
         return bits.bit_count() if name == "popcount" else dtype.bits - bits.bit_length()
     if name == "not":
         return not first if dtype == "bool" else result.convert(~first)
-    if name == "pow" and not dtype.is_float:
-        return result.convert(pow(first, values[1], 2**64) if values[1] >= 0 else int(_power(first, values[1])))
     meaning = _MEANINGS.get(name) or getattr(math, name, None) or getattr(operator, name)
+    meaning = _integer_power if name == "pow" and not dtype.is_float else meaning
     try:
         return result.convert(meaning(*values))
     except OverflowError:
@@ -142,6 +143,9 @@ def python(formula: Formula, names: Mapping[str, str] | None = None) -> str:
     may_fault = name in ("floordiv", "floormod") and not (isinstance(operands[1], int) and operands[1])
     if exact and name in _INFIX and not may_fault:
         return f"({texts[0]} {_INFIX[name]} {texts[1]})"
+    if exact and may_fault:
+        fault = f"operate({name!r}, {result!r}, {dtype!r}, {texts[0]}, 0)"
+        return f"({texts[0]} {_INFIX[name]} ({texts[1]} or {fault}))"
     if exact and name in ("min", "max"):
         return f"{name}({texts[0]}, {texts[1]})"
     return f"operate({name!r}, {result!r}, {dtype!r}, {', '.join(texts)})"
@@ -151,6 +155,14 @@ def symbols(formula: Formula) -> set[str]:
     if isinstance(formula, list):
         return set().union(*map(symbols, formula[3:]))
     return {formula} if isinstance(formula, str) else set()
+
+
+def folded(formula: Formula, known: Mapping[str, int]) -> Formula:
+    """The formula's value, if those of all its symbols are known and it has one."""
+    try:
+        return evaluate(formula, known) if symbols(formula) <= known.keys() else formula
+    except ArgumentError:
+        return formula
 
 
 def exact(name: str, a: Formula, b: Formula) -> Formula:

@@ -173,6 +173,7 @@ class Launcher:
         }
         counts = {"p": len(signature["params"]), "n": len(signature["sizes"]), "w": len(variant["scratch_bytes"])}
         self._symbols = [f"{letter}{number}" for letter, count in counts.items() for number in range(count)]
+        self._known = {"sm_count": device.sm_count}
         self.lines = self._plan_lines(self._issue)
         self._run = define("run", ", ".join(("stream", *self._symbols)), self.lines, self.namespace)
 
@@ -220,7 +221,10 @@ class Launcher:
             if step["kind"] == "launch":
                 yield from self._launch(step, issue, check)
             elif step["kind"] == "define":
-                yield f"{step['symbol']} = {python(step['value'])}"
+                if isinstance(value := formulas.folded(step["value"], self._known), int):
+                    self._known[step["symbol"]] = self.namespace[step["symbol"]] = value
+                else:
+                    yield f"{step['symbol']} = {python(value)}"
             elif step["kind"] == "repeat":
                 yield f"for {step['symbol']} in range({python(step['extent'])}):"
                 yield from indent(self._steps(step["body"], issue, check))
@@ -235,7 +239,8 @@ class Launcher:
 
     def _launch(self, step: Launch, issue: Callable[[int, str], list[str]] | None, check: bool) -> list[str]:
         number, site = next((number, site) for number, site in enumerate(self.sites) if site.step is step)
-        if any(isinstance(extent, int) and extent <= 0 for extent in step["grid"]):
+        extents = [formulas.folded(extent, self._known) for extent in step["grid"]]
+        if any(isinstance(extent, int) and extent <= 0 for extent in extents):
             return []
         self.namespace |= {
             f"function_{number}": _by_value(site.function.handle),
@@ -243,8 +248,8 @@ class Launcher:
             f"shape_{number}": site.shape,
             f"too_large_{number}": site.too_large,
         }
-        dynamic = {f"g{axis}": extent for axis, extent in enumerate(step["grid"]) if not isinstance(extent, int)}
-        grid = [f"g{axis}" if f"g{axis}" in dynamic else str(extent) for axis, extent in enumerate(step["grid"])]
+        dynamic = {f"g{axis}": extent for axis, extent in enumerate(extents) if not isinstance(extent, int)}
+        grid = [f"g{axis}" if f"g{axis}" in dynamic else str(extent) for axis, extent in enumerate(extents)]
         body = []
         if check:
             excesses = [f"{extent} > {limit}" for extent, limit in zip(grid, GRID_LIMITS)]
