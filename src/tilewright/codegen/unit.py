@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -16,7 +17,7 @@ from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop,
 from tilewright.ir.traverse import arguments, buffers_in, contains, effects, find, kernels
 from tilewright.isa import scalar
 from tilewright.isa.base import WARP, Instruction
-from tilewright.isa.escapes import Extern
+from tilewright.isa.escapes import Extern, c_string
 from tilewright.isa.tensor_core import Wgmma
 
 _MACROS = '#define TW_INLINE __device__ __forceinline__\n#define TW_UNROLL _Pragma("unroll")'
@@ -25,7 +26,26 @@ Line = tuple[str, Position | None]
 
 
 def generate(program: Program, arch: Architecture) -> str:
-    return "".join(f"{text}\n" for text, _ in generate_lines(program, arch))
+    return as_text(generate_lines(program, arch))
+
+
+def as_text(lines: list[Line]) -> str:
+    return "".join(f"{text}\n" for text, _ in lines)
+
+
+def with_positions(lines: list[Line], name: str) -> str:
+    """Text whose lines the compiler takes for their Python lines. The helpers above those are in the file `name`."""
+
+    def directive(file: str, line: int) -> str:
+        # The compiler pastes names into PTX unescaped, and puts the working folder before a relative one.
+        path = re.sub(r'["\\\x00-\x1f\ud800-\udfff]', "_", os.path.abspath(file))
+        return f"#line {line} {c_string(path)}\n"
+
+    parts, latest = [directive(f"/generated/{name}", 1)], ""
+    for text, at in lines:
+        latest = directive(at.file, at.line) if at else latest
+        parts.append(f"{latest}{text}\n")
+    return "".join(parts)
 
 
 def generate_lines(program: Program, arch: Architecture) -> list[Line]:

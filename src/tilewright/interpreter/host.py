@@ -15,7 +15,7 @@ from tilewright.interpreter.launch import Launch
 from tilewright.interpreter.memory import Place, Storage, row_major
 from tilewright.ir.buffers import Buffer
 from tilewright.ir.expr import Var
-from tilewright.ir.program import SM_COUNT, Kernel, Program
+from tilewright.ir.program import BLOCKS_PER_SM, SM_COUNT, Kernel, Program
 from tilewright.ir.statements import Block, For, If, Let
 from tilewright.isa import meaning
 
@@ -32,7 +32,7 @@ def run(program: Program, values: Mapping[Any, Any], *, timing: Literal["early",
         raise ArgumentError(f"timing must be 'early' or 'late', not {timing!r}")
     state = Run(program.options, late=timing == "late")
     scalars = {var: _scalar(var, value) for var, value in values.items() if isinstance(var, Var) and value is not None}
-    host = Lanes(state, {SM_COUNT: MULTIPROCESSORS} | scalars, np.zeros(1, np.int64))
+    host = Lanes(state, {SM_COUNT: MULTIPROCESSORS, BLOCKS_PER_SM: 1} | scalars, np.zeros(1, np.int64))
     arrays = {tensor: values[tensor] for tensor in program.tensors if values.get(tensor) is not None}
     staged = {tensor: _staged(tensor, array) for tensor, array in arrays.items()}
     for tensor, array in staged.items():

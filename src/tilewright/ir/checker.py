@@ -7,7 +7,7 @@ from tilewright.ir.arithmetic import nodes
 from tilewright.ir.buffers import Region
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.expr import Element, Expr, Var
-from tilewright.ir.program import SM_COUNT, Program
+from tilewright.ir.program import BLOCKS_PER_SM, SM_COUNT, Program
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Stmt, Store
 from tilewright.ir.tiles import Copy, Parallel
 from tilewright.ir.traverse import bound_by, expressions
@@ -15,7 +15,7 @@ from tilewright.ir.traverse import bound_by, expressions
 
 def check(program: Program) -> None:
     scalars = (param for param in program.params if isinstance(param, Var))
-    _check_block(program.body, {SM_COUNT, *program.sizes, *scalars}, in_loop=False, in_parallel=False)
+    _check_block(program.body, {SM_COUNT, BLOCKS_PER_SM, *program.sizes, *scalars}, in_loop=False, in_parallel=False)
 
 
 def _check_block(block: Block, known: set[Var], in_loop: bool, in_parallel: bool) -> None:

@@ -15,6 +15,9 @@ from tilewright.layout import Layout, SharedLayout
 SM_COUNT = Var("sm_count", low=1, high=1024)
 """The device's number of multiprocessors, which a lowered plan may use like a dynamic size."""
 
+BLOCKS_PER_SM = Var("blocks_per_sm", low=1, high=32)
+"""Stands in a persistent grid until shared memory is packed, which decides it."""
+
 LARGEST_SIZE = 2**31 - 1
 """The bound on an int32 dynamic extent or stride; launchers check each size against its variable's range."""
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.cuda import driver
 from tilewright.cuda.architecture import Architecture
-from tilewright.diagnostics import Remark, ToolchainError
+from tilewright.diagnostics import Remark, TilewrightError, ToolchainError, plainly_reported
 from tilewright.ir.program import Program
 from tilewright.kernel import torch_op
 from tilewright.kernel.options import CompileOptions
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from tilewright.profiler import Profiler, TensorSupplyType
 
 Arch = str | Architecture | None
+
+collectors: list[list[JITKernel]] = []
+"""Each of these lists gets every kernel that is made."""
 
 
 class JITKernel:
@@ -45,12 +48,17 @@ class JITKernel:
         self._dispatcher = Dispatcher(self._signature, self._for_device, self._on_host)
         self._is_traced = torch_op.tracing_test()
         self._token = torch_op.enrol(self)
+        for collected in collectors:
+            collected.append(self)
 
     def __call__(self, *args: Any) -> Any:
         """Checks the arguments and runs. Returns None, the one output, or a list of the outputs."""
         if self._is_traced():
             return torch_op.call(self._token, args)
-        return self._dispatcher.entry(args)
+        try:
+            return self._dispatcher.entry(args)
+        except TilewrightError as error:
+            raise error.with_traceback(None) from error.__cause__
 
     def bind(self, *args: Any) -> Callable[[], Any]:
         """Checks the arguments and allocates the outputs once. Each call of the result runs, and returns those."""
@@ -58,6 +66,12 @@ class JITKernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.prim_func.name}({', '.join(param.name for param in self.params)})>"
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the page of `tilewright inspect`."""
+        from tilewright import report
+
+        return report.framed(self._builder, targets.choose(None, self._target))
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(f"{self!r} cannot be pickled; send the jitted function and its arguments instead")
@@ -78,6 +92,7 @@ class JITKernel:
         """The positions in `params` of the tensors that a call allocates and returns."""
         return list(self.prim_func.outputs)
 
+    @plainly_reported
     def get_kernel_source(self, kernel_only: bool = True, *, arch: Arch = None) -> str:
         """The CUDA text for well-aligned arguments. `arch` is by default the GPU's, or sm_90a if there is none."""
         if not isinstance(kernel_only, bool):
@@ -90,10 +105,12 @@ class JITKernel:
     def print_source_code(self) -> None:
         print(self.get_kernel_source())
 
+    @plainly_reported
     def cubin(self, arch: Arch = None) -> bytes:
         """The binary of `get_kernel_source`. Building it needs no GPU."""
         return self._variant(targets.choose(arch, self._target)).cubin
 
+    @plainly_reported
     def remarks(self, arch: Arch = None) -> tuple[Remark, ...]:
         """What the compiler did at each line, and what it could not do."""
         target = targets.choose(arch, self._target)

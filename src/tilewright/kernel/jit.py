@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, overload
 from weakref import WeakValueDictionary
 
-from tilewright.diagnostics import ArgumentError, Position, ProgramError, TilewrightError
+from tilewright.diagnostics import ArgumentError, Position, ProgramError, TilewrightError, caller, plainly_reported
 from tilewright.ir.program import Options, Program
 from tilewright.kernel import keys, torch_op
 from tilewright.kernel.compiled import JITKernel
@@ -18,9 +18,11 @@ from tilewright.kernel.eager import MISS, Specialisation
 from tilewright.kernel.options import CompileOptions
 from tilewright.language.eager import EagerFunction, is_eager, recording
 from tilewright.language.options import configured
+from tilewright.runtime import targets
 from tilewright.runtime.launcher import define
 
 
+@plainly_reported
 def compile(
     func: Program,
     out_idx: int | Sequence[int] | None = None,
@@ -63,6 +65,7 @@ class JITFunction:
     __name__: str
     __qualname__: str
 
+    @plainly_reported
     def __init__(self, func: Callable[..., Any], **options: Any) -> None:
         if not callable(func) or isinstance(func, JITFunction):
             fix = "for a program, use tilewright.compile; write options as keywords"
@@ -86,8 +89,9 @@ class JITFunction:
         self.out_idx, self.pass_configs = chosen.out_idx, chosen.pass_configs
         try:
             configured(Options(), chosen.pass_configs, chosen.compile_flags)
+            targets.read_target(chosen.target)
         except TilewrightError as error:
-            error.at = error.at or self._at
+            error.at = caller()
             raise
         if self._eager and self.out_idx is not None:
             fix = "make outputs with T.empty, and return them"
@@ -103,6 +107,8 @@ class JITFunction:
             return torch_op.call_function(self, args, kwargs)
         try:
             return self._call(*args, **kwargs)
+        except TilewrightError as error:
+            raise error.with_traceback(None) from error.__cause__
         except TypeError:
             if self._eager:  # where Python itself refused the arguments, say why in the user's terms
                 self._by_name(args, kwargs)
@@ -114,6 +120,7 @@ class JITFunction:
     def __reduce__(self) -> str:
         return self.__qualname__
 
+    @plainly_reported
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments. For an eager function, keywords may give constants in place of tensors."""
         return self._traced(args, kwargs)[0]._check_early()

@@ -7,9 +7,9 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import FunctionType, MethodType
-from typing import Any, TypeVar, cast
+from typing import Any
 
-from tilewright.diagnostics import Position, ProgramError
+from tilewright.diagnostics import Function, Position, ProgramError, plainly_reported
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Var
 from tilewright.language import dtypes
@@ -19,8 +19,6 @@ from tilewright.language.prim_funcs import PrimFunc
 from tilewright.language.tracing.names import Names
 from tilewright.language.tracing.source import definition, surroundings
 from tilewright.language.tracing.statements import InlineFunction, Tracer, blaming_user
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def plain_function(function: Any, decorator: str) -> FunctionType:
@@ -35,19 +33,6 @@ def tracing(function: FunctionType, around: Mapping[str, Any]) -> Iterator[Trace
     builder.node = definition(function)
     with building(builder), blaming_user(builder):
         yield Tracer(builder, Names(builder, function, around))
-
-
-def plainly_reported(function: Function) -> Function:
-    """Leaves the tracer's frames out of a program's errors, whose text already has the user's line."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except ProgramError as fault:
-            raise fault.with_traceback(None) from fault.__cause__
-
-    return cast(Function, call)
 
 
 def annotation_of(function: FunctionType, name: str, around: Mapping[str, Any]) -> Any:

@@ -31,6 +31,7 @@ from tilewright.passes.launches import bind_loops, serialize_inner_loops, verify
 from tilewright.passes.lead_loads import lead_loads
 from tilewright.passes.limits import check_limits
 from tilewright.passes.masks import skip_masks
+from tilewright.passes.mistakes import warn_of_mistakes
 from tilewright.passes.overlap import overlap_products
 from tilewright.passes.pack_shared import SharedMemoryExceeded, pack_shared
 from tilewright.passes.partial_sums import defer_sums
@@ -114,7 +115,10 @@ def prepare(program: Program) -> Program:
         return replace(stmt, body=serialize_inner_loops(stmt.body)) if isinstance(stmt, Parallel) else None
 
     program = verify_host_code(bind_loops(replace(program, body=transform(program.body, unnest))))
-    program = _for_each_kernel(program, lambda kernel: split_at_grid_barriers(find_roles(check_limits(kernel))))
+    program = _for_each_kernel(
+        program,
+        lambda kernel: split_at_grid_barriers(warn_of_mistakes(find_roles(check_limits(kernel)), program.options)),
+    )
     check(program)
     return program
 

@@ -14,7 +14,7 @@ from tilewright.ir.arithmetic import ZERO, at_most, cast, equal, less, select, s
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import INDEX, INT32, UINT64
 from tilewright.ir.expr import Const, Expr, Load, Var
-from tilewright.ir.program import Kernel
+from tilewright.ir.program import BLOCKS_PER_SM, Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
 from tilewright.ir.statements import Block, Break, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Copy
@@ -31,7 +31,6 @@ from tilewright.passes.rewriting import local
 from tilewright.passes.slicing import project
 from tilewright.passes.slots import has_producer, in_slot, stacked
 from tilewright.passes.tensor_maps import Boxes, boxes
-from tilewright.passes.tile_order import BLOCKS_PER_SM
 from tilewright.passes.tile_stores import by_one_lane
 from tilewright.passes.turns import take_turns
 

@@ -16,7 +16,7 @@ from math import log2, sqrt
 from tilewright.ir.arithmetic import ceildiv, less, maximum, minimum, product, select, substitute
 from tilewright.ir.buffers import Scope, unflatten
 from tilewright.ir.expr import Const, Expr, Var
-from tilewright.ir.program import SM_COUNT, Kernel
+from tilewright.ir.program import BLOCKS_PER_SM, SM_COUNT, Kernel
 from tilewright.ir.rings import Produce
 from tilewright.ir.statements import For, If, Let, Store
 from tilewright.ir.tiles import Gemm
@@ -24,9 +24,6 @@ from tilewright.ir.traverse import buffers_in, contains, effects, expressions, f
 from tilewright.passes.context import KNOBS, Context, Tactic
 from tilewright.passes.independence import blocks_are_independent
 from tilewright.passes.slots import has_producer
-
-BLOCKS_PER_SM = Var("blocks_per_sm", low=1, high=32)
-"""Stands in a persistent grid until shared memory is packed, which decides it."""
 
 TYPICAL_WAVE = 128
 L2_SHARE_BYTES = 16 * 2**20

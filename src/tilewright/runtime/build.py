@@ -10,17 +10,15 @@ import functools
 import itertools
 import os
 import re
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright._version import __version__
 from tilewright.cuda import jitlink, linking
 from tilewright.cuda.architecture import Architecture
 from tilewright.cuda.compiler import Binary, CompileError, Compiler, find_compiler
-from tilewright.diagnostics import InternalError, Position, ProgramError, Remark, TilewrightError, warn
+from tilewright.diagnostics import InternalError, Position, ProgramError, Remark, our_fault, warn
 from tilewright.ir import traverse
 from tilewright.ir.program import Program
 from tilewright.runtime import cache, fingerprint, planning
@@ -135,9 +133,9 @@ class Builder:
         """The .cu files among the compile flags."""
         return [linking.SourceFile.read(path, self.flags.compile) for path in self.flags.files]
 
-    def as_file(self, source: str) -> linking.SourceFile:
+    def as_file(self, source: str, *more_flags: str) -> linking.SourceFile:
         """Generated text, with its name and its options."""
-        flags = (*self.flags.compile, *["--use_fast_math"] * self.program.options.fast_math)
+        flags = (*self.flags.compile, *["--use_fast_math"] * self.program.options.fast_math, *more_flags)
         return linking.SourceFile(f"{_file_name(self.program.name)}.cu", source, flags)
 
     def entry(self, target: Target, guards: Guards) -> cache.Entry:
@@ -182,7 +180,7 @@ class Builder:
         units = [linking.compile_unit(compiler, file, machine, lto) for file in self.linked_files()]
 
         def compile(source: str) -> Binary:
-            file = self.as_file(source)
+            file = self.as_file(source, "-lineinfo")
             if not units:
                 return compiler.compile(file.text, machine, file.flags, name=file.name)
             return linking.link(compiler, [linking.compile_unit(compiler, file, machine, lto), *units], machine)
@@ -212,16 +210,17 @@ class Builder:
         """Compiles each lowering in turn, up to the first that is good enough."""
         from tilewright import codegen
 
+        own = compile is None  # an export is not told the paths of this machine
         compile = compile or self._compile_for(target)
         features = target.features.limited_to(self.compiler(target).version)
         dump = self._dump(features, guards)
         attempts: list[Attempt] = []
         try:
             for number, lowered in enumerate(self._lowerings(features, guards, dump), 1):
-                source = codegen.generate(lowered, features)
+                source = codegen.as_text(lines := codegen.generate_lines(lowered, features))
                 if dump:
                     dump("kernel.cu", source)
-                binary = compile(source)
+                binary = compile(codegen.with_positions(lines, self.as_file(source).name) if own else source)
                 if dump:
                     dump("compiler.log", binary.log)
                 attempts.append(attempt := Attempt(number, lowered, source, binary))
@@ -250,31 +249,11 @@ class Builder:
     @contextmanager
     def _our_fault(self, doing: str) -> Iterator[None]:
         try:
-            yield
+            with our_fault(doing, self.program):
+                yield
         except CompileError as error:
             error.at = error.at or self.program.at
             raise
-        except Exception as error:
-            if isinstance(error, TilewrightError) and (not isinstance(error, InternalError) or error.fix):
-                raise
-            cause = error.message if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
-            raise InternalError(
-                f"a fault in Tilewright, not in your program, while {doing} {self.program.name}: {cause}",
-                getattr(error, "at", None) or self.program.at,
-                fix=f"please report it, with {self._reproducer(doing)}",
-            ) from error
-
-    def _reproducer(self, doing: str) -> str:
-        import tempfile
-
-        text = f"Tilewright {__version__}, while {doing}\n\n{traceback.format_exc()}\n"
-        try:
-            text += repr(self.program)
-            with tempfile.NamedTemporaryFile("w", prefix="tilewright-fault-", suffix=".txt", delete=False) as file:
-                file.write(text)
-        except (OSError, RecursionError):
-            return "this traceback"
-        return f"the file {file.name}"
 
 
 def _dump_folder() -> str:
