@@ -131,7 +131,7 @@ class ExpressionWriter(Writer):
         for atom, scale in (*terms, *[(Const(1), total.constant)] * bool(total.constant)):
             ends = sorted((atom.low * scale, atom.high * scale))
             low, high = low + ends[0], high + ends[1]
-            needs_width = max(-ends[0], ends[1], abs(scale)) > INT32.largest
+            needs_width = abs(scale) > 1 and max(-ends[0], ends[1], abs(scale)) > INT32.largest
             overflows = low < INT32.smallest or high > INT32.largest
             factor = f"{abs(scale)}{'ll' * (needs_width or (overflows and not wide))}"
             if isinstance(atom, Const):

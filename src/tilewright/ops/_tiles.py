@@ -81,6 +81,8 @@ def attention(card: Card, seq_q: int, dim: int) -> Shape:
 
 
 def attention_backward(card: Card, dim: int) -> Shape:
+    if card.shared_bytes <= 1 << 16 and dim > 64:
+        return _attention_shape(*((32, 64) if dim <= 128 else (16, 32)), 1, 128)
     if dim > 128:
         return _attention_shape(32, 32, 1, 256)
     if card.hopper:

@@ -7,8 +7,9 @@ types that no tensor core takes become plain loops.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from math import gcd, prod
 
 from tilewright.ir import dtypes
@@ -24,7 +25,7 @@ from tilewright.isa.base import WARP, WARPGROUP
 from tilewright.isa.tensor_core import K_BYTES, multiplies
 from tilewright.layout import Digit, Layout, SharedLayout
 from tilewright.passes.context import Context
-from tilewright.passes.rewriting import local, repeat, rewrite
+from tilewright.passes.rewriting import repeat, rewrite
 from tilewright.passes.shared_layouts import addressed_by_hand
 
 WIDEST_WGMMA = 256
@@ -180,14 +181,10 @@ class _Chooser:
         load, held = self._load(gemm, "a", layout, dtype)
         return (load,), held
 
-    def _in_shared(self, region: Region, gemm: Gemm) -> tuple[Block, Region]:
-        held = Buffer(f"{region.buffer.name}_tile", region.extents[-2:], region.buffer.dtype, Scope.SHARED, at=gemm.at)
-        return (elementwise(region, held.whole, gemm.at),), held.whole
-
     def _on_mma(self, gemm: Gemm, tiling: Tiling, inputs: tuple[DType, DType]) -> Iterable[Stmt]:
         step = (K_BYTES if self.context.has("mma") else K_BYTES // 2) // inputs[0].bytes
         if gemm.b.buffer.scope is Scope.FRAGMENT:
-            staging, held = self._in_shared(gemm.b, gemm)
+            staging, held = _in_shared(gemm.b, gemm)
             yield from staging
             gemm = replace(gemm, b=held)
         left = None
@@ -226,7 +223,7 @@ class _Chooser:
         dtype = gemm.a.buffer.dtype
         b_run = 0 if gemm.transpose_b else tiling.wgmma_n
         if not self._swizzle(gemm.b, b_run):
-            staging, held = self._in_shared(gemm.b, gemm)
+            staging, held = _in_shared(gemm.b, gemm)
             self._swizzle(held, b_run)
             yield from staging
             gemm = replace(gemm, b=held)
@@ -279,18 +276,31 @@ def _mma_tiling(m: int, n: int, team: range, policy: str) -> Tiling:
 
 
 def _by_loops(gemm: Gemm) -> Block:
-    m, n, depth = gemm.mnk
-    result = gemm.c.buffer.dtype
+    """One step of K at a time, so that each operand is loaded once for all of a thread's results."""
+    (m, n, depth), result, at = gemm.mnk, gemm.c.buffer.dtype, gemm.at
     dtype = result if result.bits >= 32 else _natural_sum(result)
-    total = local("total", (), dtype).load()
+    total = Buffer.of(f"{gemm.c.buffer.name}_sum", (m, n), dtype, Scope.FRAGMENT, at)
+    staged = {side: _in_shared(side, gemm) for side in (gemm.a, gemm.b) if side.buffer.scope is Scope.FRAGMENT}
+    a, b = (staged[side][1] if side in staged else side for side in (gemm.a, gemm.b))
 
-    def dot(i: Expr, j: Expr) -> Block:
-        def add(k: Expr) -> Block:
-            a, b = entry(gemm.a, i, k, gemm.transpose_a), entry(gemm.b, k, j, gemm.transpose_b)
-            return (Store(total, total + cast(a, dtype) * cast(b, dtype), at=gemm.at),)
+    def each(target: Callable[[Expr, Expr], Load], value: Callable[[Expr, Expr], Expr]) -> Stmt:
+        return parallel((m, n), lambda i, j: (Store(target(i, j), value(i, j), at=at),), at)
 
-        start = select(gemm.clear, Const(0, dtype), cast(entry(gemm.c, i, j), dtype))
-        finish = Store(entry(gemm.c, i, j), cast(total, result), at=gemm.at)
-        return (Store(total, start, at=gemm.at), *repeat("k", depth, add, "serial"), finish)
+    def step(k: Expr) -> Block:
+        def add(i: Expr, j: Expr) -> Expr:
+            left, right = entry(a, i, k, gemm.transpose_a), entry(b, k, j, gemm.transpose_b)
+            return total.load(i, j) + cast(left, dtype) * cast(right, dtype)
 
-    return (parallel((m, n), dot, gemm.at),)
+        return (each(total.load, add),)
+
+    return (
+        *(stmt for staging, _ in staged.values() for stmt in staging),
+        each(total.load, lambda i, j: select(gemm.clear, Const(0, dtype), cast(entry(gemm.c, i, j), dtype))),
+        *repeat("k", depth, step, "rolled"),
+        each(partial(entry, gemm.c), lambda i, j: cast(total.load(i, j), result)),
+    )
+
+
+def _in_shared(region: Region, gemm: Gemm) -> tuple[Block, Region]:
+    held = Buffer(f"{region.buffer.name}_tile", region.extents[-2:], region.buffer.dtype, Scope.SHARED, at=gemm.at)
+    return (elementwise(region, held.whole, gemm.at),), held.whole

@@ -38,6 +38,8 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
     """
     p = problem.symbolic()
     dim, dtype = p.dim, p.dtype
+    # Whether the registers can hold the operands of dV's product while both tiles of scores are still needed.
+    has_room = block_n * (2.5 * block_m + 2 * dim) <= 210 * threads
 
     @T.prim_func
     def attention_backward(
@@ -113,9 +115,12 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
                         weight, slope = weight_and_slope(p, scores[i, j], row_lse[j], counted)
                         weights[i, j] = weight
                         scores[i, j] = slope
-                    T.gemm(weights, do, dv, policy=BY_ROWS)
+                    if has_room:
+                        T.gemm(weights, do, dv, policy=BY_ROWS)
                     for i, j in T.Parallel(block_n, block_m):
                         d_scores[i, j] = scores[i, j] * (d_weights[i, j] - row_delta[j])
+                    if not has_room:
+                        T.gemm(weights, do, dv, policy=BY_ROWS)
                     if not deterministic:
                         T.copy(d_scores, d_scores_shared)
                         T.gemm(d_scores_shared, k, dq, transpose_A=True, clear_accum=True)
