@@ -58,7 +58,7 @@ def survey(campaign, chosen):
 
 
 def _spoils(outcome):
-    return any("gpu" in way and cause != "wrong values" for way, cause, _ in outcome.failures)
+    return any(way.startswith("gpu") and cause != "wrong values" for way, cause, _ in outcome.failures)
 
 
 def main():

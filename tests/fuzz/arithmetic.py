@@ -10,11 +10,18 @@ from tests.fuzz.values import arithmetic_type, element, expression, fitted, mask
 def compute(d):
     source, dtype = some_tile(d), d.dtype()
     shape = d.pick(source.shape[::-1], d.shape()) if d.awkward(25) else source.shape
-    result = d.allocate(shape, dtype)
+    result, twin = d.allocate(shape, dtype), d.chance(20) and d.allocate(shape, d.dtype())
     with d.each(shape) as indices:
         value = fitted(expression(d, read(d, source, indices, shape), dtype, indices, shape), dtype)
+        if twin:
+            d.emit(f"named = {value.text}")
+            value = value._replace(text="named")
+            other = fitted(expression(d, value, twin.dtype, indices, shape), twin.dtype)
+            d.emit(f"{twin.at(*indices)} = {other.text}")
         d.emit(f"{result.at(*indices)} = {value.text}")
     result.bound = max(value.bound, SMALL)
+    if twin:
+        d.offer(twin).bound = max(other.bound, SMALL)
     d.offer(result)
 
 

@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 
 import tilewright
+from tests.fuzz import workers
 from tests.support.modes import AS_WRITTEN, ON_GPU
 from tilewright import codegen, passes
 from tilewright.cuda.architecture import architecture
@@ -22,7 +23,7 @@ from tilewright.ir.traverse import contains, find
 from tilewright.isa.tensor_core import Wgmma
 from tilewright.isa.tma import TensorLoad, TensorStore
 from tilewright.passes.pack_shared import SharedMemoryExceeded
-from tilewright.runtime import binding, host, planning
+from tilewright.runtime import binding, host, planning, targets
 
 ARCHITECTURES = ("sm_80", "sm_90a")
 TIMINGS = ("late", "early")
@@ -39,6 +40,7 @@ class Disagreement(Exception):
 
 @contextmanager
 def _running(way):
+    workers.report(way)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", TilewrightWarning)
@@ -69,12 +71,12 @@ class Trial:
             self.expected = self.arguments()
             AS_WRITTEN.run(self.kernel, *self.expected)
         self._signature = planning.signature_of(self.kernel.prim_func)
+        self._guards = binding.check(self._signature, self.expected).guards
 
     def lowerings(self, arch, observe=None):
         """From the most ambitious on. A build falls back on the later ones when registers spill."""
         prepared = passes.prepare(self.kernel.prim_func)
-        facts = planning.facts_of(prepared, binding.check(self._signature, self.expected).guards)
-        return passes.lowerings(prepared, architecture(arch), facts, observe)
+        return passes.lowerings(prepared, architecture(arch), planning.facts_of(prepared, self._guards), observe)
 
     def run(self, program, arch, timing, way):
         """Runs a lowered or partly lowered form of the program, and compares."""
@@ -86,7 +88,7 @@ class Trial:
     def simulate(self, arch, fallback=0):
         """Checks the first lowering, and if `fallback` is not 0 one of the plainer ones too."""
         with _running(arch):
-            lowerings = self.lowerings(arch)
+            lowerings = self.lowerings(arch, (lambda *_: None) if fallback else None)  # which checks each pass's IR
             first = next(lowerings)
             codegen.generate(first, architecture(arch))
         self.reached |= _features(first)
@@ -99,13 +101,15 @@ class Trial:
 
     def compile(self, arch):
         with _running(way := f"{arch} compiled"):
-            self.kernel.cubin(arch)
-            if flaws := [r.message for r in self.kernel.remarks(arch) if "serialised wgmma" in r.message]:
-                raise Disagreement(way, "ptxas serialises wgmma", flaws[0])
+            remarks = self.kernel._builder.variant(targets.choose(arch, None), self._guards).remarks
+        if flaws := [remark.message for remark in remarks if "serialised wgmma" in remark.message]:
+            raise Disagreement(way, "ptxas serialises wgmma", flaws[0])
 
     def run_on_gpu(self):
         for mode in ON_GPU:
             found = self.arguments()
+            with _running(f"{mode.name} compiled"), mode.active():
+                self.kernel._builder.variant(targets.for_device(targets.current_device(), None), self._guards)
             with _running(mode.name):
                 mode.run(self.kernel, *found)
             self._compare(found, mode.name)

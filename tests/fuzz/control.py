@@ -12,7 +12,7 @@ MOST_DEPTH = 2
 
 def steps(d, count):
     for _ in range(count):
-        nested = {branch: 2, loop: 3} if d.depth < MOST_DEPTH else {}
+        nested = {branch: 2, loop: 2, running_sum: 1, roles: 1, tiled_product: 1} if d.depth < MOST_DEPTH else {}
         carried = {arithmetic.accumulate: 5, products.add_product: 3} if d.loops else {}
         d.weighted(_STEPS | carried | nested)(d)
 
@@ -42,6 +42,21 @@ def branch(d):
             steps(d, 1)
 
 
+def roles(d):
+    """Each side has only some of the threads, and so none of the block's fragments. Only the first sees its tiles."""
+    if d.in_role or d.threads < 64 or d.threads % 32:
+        return branch(d)
+    everything, border = d.tiles, d.pick(d.threads // 64 * 32, 32)
+    d.tiles, d.in_role = [tile for tile in everything if tile.scope == "shared"], True
+    with block(d, f"if T.get_thread_binding() {d.pick('<', '>=')} {border}:"):
+        steps(d, d.pick(1, 2))
+    if d.chance(50):
+        d.tiles = []
+        with block(d, "else:"):
+            steps(d, d.pick(1, 2))
+    d.tiles, d.in_role = everything, False
+
+
 @contextmanager
 def repeated(d, totals=(), ceiling=2**30, may_be_empty=True):
     """A loop in which `totals` may grow. Gives its variable's name and first value."""
@@ -63,8 +78,13 @@ def repeated(d, totals=(), ceiling=2**30, may_be_empty=True):
     for tile in totals:
         most = min(EXACT[tile.dtype], ceiling)
         tile.room, tile.bound = most - tile.bound, most
+    header, by_variable = f"for {name} in {kind}:", d.chance(12)
+    if by_variable:
+        d.emit(f'{name} = T.alloc_var("int32", init=-1)')
+        header = f"while {name} + 1 < {bounds}:" if not start and d.chance(30) else f"for _ in {kind}:"
     d.counters.append(Counter(name, count, stages))
-    with block(d, f"for {name} in {kind}:"):
+    with block(d, header):
+        d.emit(*[f"{name} += 1"] * by_variable)
         yield name
     d.counters.pop()
     for tile in totals:
@@ -91,8 +111,27 @@ def loop(d):
         arithmetic.accumulate(d)
 
 
+def running_sum(d):
+    """Of each row, over tiles. Other steps may look at it on the way."""
+    shape, dtype = (d.extent(), d.extent()), d.pick("float32", "float32", "int32")
+    total = _started(d, shape[:1], dtype, "fragment")
+    with repeated(d, [total]):
+        tile, operator = moves.loaded(d, shape, dtype), d.pick("sum", "sum", "abssum", "max")
+        total.room -= SMALL * shape[1] * d.trips
+        if d.chance(40):
+            d.emit(f"T.reduce_{operator}({tile.name}, {total.name}, dim=1, clear=False)")
+        else:
+            part, factor = d.allocate(shape[:1], dtype, "fragment", SMALL * shape[1]), d.pick("", "-1 * ")
+            d.emit(f"T.reduce_{operator}({tile.name}, {part.name}, dim=1)")
+            with d.each(shape[:1]):
+                d.emit(f"{total.at('i')} = {factor}{total.at('i')} + {part.at('i')}")
+            if d.chance(20):
+                d.offer(part)
+        steps(d, d.pick(0, 0, 1))
+
+
 def _rows(d):
-    return d.extent() if d.awkward(40) or d.threads < 32 else 64 * d.pick(max(d.threads // 128, 1), 1, 2)
+    return d.extent() if d.awkward(40) or d.threads < 64 else 64 * d.pick(max(d.threads // 128, 1), 1, 2)
 
 
 def tiled_product(d):
@@ -132,14 +171,23 @@ def attention(d):
         with d.each(acc.shape):
             d.emit(f"{acc.at('i', 'j')} *= {rescale.at('i')}")
         products.gemm(d, weights.name, values or load_values(), acc, False, flip_values)
-        steps(d, d.pick(0, 0, 0, 0, 1))
         trips = d.trips
+        if d.chance(20):
+            _offer_scaled(d, d.pick(total, acc, rescale, weights, peak), 64 * SMALL * n * trips)
+        steps(d, d.pick(0, 0, 0, 0, 1))
     with d.each(acc.shape):
         d.emit(f"{acc.at('i', 'j')} = ({acc.at('i', 'j')} - {total.at('i')}) * 64")
     acc.bound = 64 * (SMALL + 1) * n * trips
     if d.chance(30):
         d.offer(peak)
     d.offer(acc)
+
+
+def _offer_scaled(d, tile, bound):
+    whole = d.allocate(tile.shape, "float32", bound=bound)
+    with d.each(tile.shape) as indices:
+        d.emit(f"{whole.at(*indices)} = {tile.at(*indices)} * 64")
+    d.offer(whole)
 
 
 def _scores(d, queries, keys, flip_keys, shape):
@@ -178,4 +226,4 @@ def _softmax(d, scores, peak, total, dtype):
 _STEPS = {moves.load: 3, moves.copy: 4, moves.reload: 1, moves.take_part: 1, moves.overwrite_part: 1, moves.view: 2}
 _STEPS |= {moves.store: 1, moves.histogram: 1, moves.by_threads: 1, products.product: 4}
 _STEPS |= {arithmetic.compute: 5, arithmetic.update: 4, arithmetic.reduce: 5, arithmetic.reduce_in_loop: 2}
-_STEPS |= {arithmetic.scan: 2}
+_STEPS |= {arithmetic.scan: 2, moves.transpose: 1, moves.through_global: 1, moves.store_some_rows: 1}

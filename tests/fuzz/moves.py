@@ -21,6 +21,9 @@ def refill(d, tile):
         source = window(d, tile.shape[::flip], dtype)
         with d.each(tile.shape) as indices:
             d.emit(f"{tile.at(*indices)} = {source.at(*indices[::flip])}")
+    elif tile.scope == "shared" and dtype == tile.dtype and not d.loops and d.awkward(10):
+        source = window(d, tile.shape, dtype).region(d)
+        d.emit(f"T.async_copy({source}, {tile.name})", "T.ptx_wait_group(0)", "T.sync_threads()")
     else:
         hint = ", disable_tma=True" * d.awkward(5)
         d.emit(f"T.copy({window(d, tile.shape, dtype).region(d)}, {tile.name}{hint})")
@@ -61,9 +64,36 @@ def copy(d):
     d.offer(converted(d, tile, d.dtype() if d.chance(50) else tile.dtype, d.pick("shared", "fragment")))
 
 
+def transpose(d):
+    tile = some_tile(d, lambda tile: len(tile.shape) == 2)
+    result, tile.is_read = d.allocate(tile.shape[::-1], tile.dtype, bound=tile.bound), True
+    d.emit(f"T.transpose({tile.name}, {result.name})")
+    d.offer(result)
+
+
+def through_global(d):
+    """The block reads back what it stored."""
+    tile = some_tile(d)
+    place, tile.is_read = window(d, tile.shape, tile.dtype, exclusive=True, stem="y"), True
+    result = d.allocate(tile.shape, tile.dtype, bound=tile.bound)
+    d.emit(f"T.copy({tile.name}, {place.region(d)})", "T.sync_threads()", f"T.copy({place.region(d)}, {result.name})")
+    d.offer(result)
+
+
+def store_some_rows(d):
+    tile = some_tile(d)
+    rows, place = d.scalar(d.rng.randint(0, tile.shape[0])), window(d, tile.shape, tile.dtype, True, "y")
+    if d.chance(50) and tile.shape[0] > 1:
+        part = replace(place, extents=place.extents | {min(place.extents): rows})
+        return d.emit(f"T.copy({tile.at(f'0:{rows}', *[':'] * (len(tile.shape) - 1))}, {part.region(d)})")
+    with d.each((rows, *tile.shape[1:])) as indices:
+        d.emit(f"{place.at(*indices)} = {tile.at(*indices)}")
+
+
 def _part(d, tile, extents):
     starts = (d.pick(0, whole - part, d.rng.randint(0, whole - part)) for whole, part in zip(tile.shape, extents))
-    return tile.at(*(f"{start}:{start + extent}" for start, extent in zip(starts, extents)))
+    factor = f"{d.pick(*d.counters).name} % 2 * " if d.chance(30) else ""
+    return tile.at(*(f"{factor}{start} : {factor}{start} + {extent}" for start, extent in zip(starts, extents)))
 
 
 def _smaller(d, tile):
@@ -162,7 +192,7 @@ def by_threads(d):
         tile = converted(d, tile, tile.dtype, "shared")
     width, mine, thread = d.pick(4, 1, 2, 3, 8), d.name("mine"), "T.get_thread_binding()"
     result = d.allocate((d.threads, width), tile.dtype, "shared", tile.bound)
-    if "fragment" in (tile.scope, result.scope):
+    if d.in_role or "fragment" in (tile.scope, result.scope):
         return d.offer(tile)
     d.emit(f'{mine} = T.alloc_local(({width},), "{tile.dtype}")')
     flat = f"(({thread} + {d.pick(0, 1, 33)}) * {width} + e)"

@@ -8,13 +8,13 @@ from tests.fuzz.moves import converted, loaded
 
 SUMS = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "float64": "float64", "int8": "int32"}
 SUMS |= {"float8_e4m3fn": "float32", "float8_e5m2": "float32"}
-_RARE = ("float8_e4m3fn", "float8_e5m2", "float64")
 NARROW_SUM = 2048
 """TF32 operands keep 11 bits, and Hopper's sums of float8 products little more."""
 
 
 def operand_type(d):
-    return d.weighted({"float16": 8, "bfloat16": 6, "float32": 2, "int8": 2} | dict.fromkeys(_RARE, 1))
+    weights = {"float16": 8, "bfloat16": 6, "float32": 2, "int8": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+    return d.weighted(weights | {"float64": int(max(d.extents) <= 33)})  # it runs as loops, which compile slowly
 
 
 def sum_type(d, dtype):
@@ -22,7 +22,7 @@ def sum_type(d, dtype):
 
 
 def depth_for(d, dtype):
-    if d.awkward(30) or d.threads < 32:
+    if d.awkward(30) or d.threads < 64:
         return d.extent()
     return d.pick(32, 64, 128) if "8" in dtype else d.pick(32, 16, 64, 64, 48)
 

@@ -20,11 +20,13 @@ def write(rng, multiprocessors=MULTIPROCESSORS):
     d.tidy = d.chance(50)
     if d.tidy:
         d.threads = d.weighted({128: 10, 256: 5, 384: 1})
-        core = d.weighted({control.tiled_product: 12, control.attention: 6, control.loop: 1})
+        core = d.weighted({control.tiled_product: 12, control.attention: 6, control.loop: 1, control.running_sum: 1})
     else:
         d.threads = d.pick(128, 32, 64, 128, 256, 96, 160, 192, 512, 1, 20, 48, 100)
-        d.extents = [d.pick(*(n for n in _ODD_EXTENTS if n <= 8 * d.threads)) for _ in range(3)]
-        core = d.weighted({None: 12, control.tiled_product: 3, control.attention: 1, control.loop: 3})
+        d.extents = [d.pick(*(n for n in _ODD_EXTENTS if n * n <= 100 * d.threads)) for _ in range(3)]
+        core = d.weighted(
+            {None: 12, control.tiled_product: 3, control.attention: 1, control.loop: 3, control.running_sum: 2}
+        )
     grid = _grid(d, multiprocessors)
     d.counters = [Counter(name, count) for name, count in zip(("bx", "by", "bz"), grid)]
     extents = ", ".join(d.scalar(count) if d.chance(15) else str(count) for count in grid)
@@ -40,7 +42,7 @@ def write(rng, multiprocessors=MULTIPROCESSORS):
 
 
 def _grid(d, multiprocessors):
-    if d.tidy and d.chance(25):
+    if d.tidy and d.chance(35):
         blocks = multiprocessors * d.pick(1, 2, 3) + 1
         return d.pick((blocks,), (2, -(-blocks // 2)), (-(-blocks // 3), 3), (-(-blocks // 4), 2, 2))
     return d.pick((1,), (2,), (2,), (3,), (1, 2), (2, 2), (2, 1, 2))

@@ -31,6 +31,8 @@ def arithmetic_type(dtype):
 def block_condition(d):
     """One on which all of a block's threads agree."""
     counter, other = d.pick(*reversed(d.counters)), d.pick(*d.counters)
+    if d.awkward(25) and (tile := d.known(lambda tile: tile.scope == "shared" or tile.shape == (1,))):
+        return f"{fitted(Value(tile.at(*(extent // 2 for extent in tile.shape)), tile.dtype, 0), 'float32').text} >= 0"
     return d.pick(
         lambda: f"{counter.name} % 2 == {d.pick(0, 1)}",
         lambda: f"{counter.name} != {d.pick(0, 1, 2)}",
@@ -89,12 +91,33 @@ def _leaf(d, indices, shape, target):
     return Value(window(d, [shape[axis] for axis in axes], dtype).at(*(indices[axis] for axis in axes)), dtype, SMALL)
 
 
+def _scrambled(d, value, other):
+    """Integer arithmetic that wraps, rounds or changes sign, in any width."""
+    dtype = d.pick("int32", "int64", "int8", "uint8", "int16", "uint16", "uint32")
+    a, b = (f'T.cast({fitted(side, "int32").text}, "{dtype}")' for side in (value, other))
+    divisor, large = f'({b} | T.cast(1, "{dtype}"))', f'T.cast({d.pick(77, 127)}, "{dtype}")'
+    text = d.pick(
+        f"{a} // {divisor}",
+        f"{a} % {divisor}",
+        f"{a} // {d.pick(2, 3, 8)} + {b}",
+        f"({a} >> {d.pick(1, 2, 5)}) ^ {b}",
+        f"({a} << {d.pick(1, 4, 7)}) - {b}",
+        f"({a} * {large} * {large} + {b}) >> 2",
+        f"T.max({a}, {b}) & ~{b}",
+        f"T.if_then_else({a} < {b}, {a}, {b} - {a})",
+    )
+    return Value(f'T.cast(({text}) % 251, "int32")', "int32", 250)
+
+
 def expression(d, first, dtype, indices, shape, target=None):
     """Builds on `first`. It reads `target` nowhere else, so that iterations do not race."""
     dtype = arithmetic_type(dtype)
     value, limit = fitted(first, dtype), EXACT[dtype]
     for _ in range(d.pick(1, 1, 2, 3)):
-        kind = d.weighted({"+": 3, "-": 2, "*": 3, "max": 1, "min": 1, "mask": 2, "select": 1, "abs": 1})
+        kind = d.weighted({"+": 3, "-": 2, "*": 3, "max": 1, "min": 1, "mask": 2, "select": 1, "abs": 1, "bits": 2})
+        if kind == "bits":
+            value = fitted(_scrambled(d, value, _leaf(d, indices, shape, target)), dtype)
+            continue
         if kind == "abs":
             value = value._replace(text=d.pick(f"T.abs({value.text})", f"(-{value.text})"))
             continue

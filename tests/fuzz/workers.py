@@ -4,12 +4,16 @@ import multiprocessing
 import time
 from multiprocessing.connection import wait
 
+_doing = None
+"""In a worker: where it says what it is doing, for its parent to read if it never answers."""
+
 
 class _Worker:
     def __init__(self, function):
         context = multiprocessing.get_context("spawn")
         self.pipe, other_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(function, other_end), daemon=True)
+        self.doing = context.RawArray("c", 64)
+        self.process = context.Process(target=_serve, args=(function, other_end, self.doing), daemon=True)
         self.process.start()
         other_end.close()
 
@@ -17,13 +21,23 @@ class _Worker:
         self.job, self.started = job, time.monotonic()
         self.pipe.send(job)
 
+    def failure(self, what):
+        return ChildProcessError(f"{what}, at: {self.doing.value.decode()}")
+
     def end(self):
         self.process.kill()
         self.process.join()
         self.pipe.close()
 
 
-def _serve(function, pipe):
+def report(text):
+    if _doing is not None:
+        _doing.value = text.encode()[:63]
+
+
+def _serve(function, pipe, doing):
+    global _doing
+    _doing = doing
     while True:
         pipe.send(function(pipe.recv()))
 
@@ -40,7 +54,7 @@ def results(function, jobs, processes, seconds_each, spoils):
                 return
             ready = wait([worker.pipe for worker in busy], timeout=0.5)
             for worker in [w for w in busy if w.pipe in ready or time.monotonic() - w.started > seconds_each]:
-                result = _receive(worker) if worker.pipe in ready else ChildProcessError(f"ran over {seconds_each} s")
+                result = _receive(worker) if worker.pipe in ready else worker.failure(f"ran over {seconds_each} s")
                 busy.remove(worker)
                 if isinstance(result, ChildProcessError) or spoils(result):
                     worker.end()
@@ -56,4 +70,4 @@ def _receive(worker):
     try:
         return worker.pipe.recv()
     except (EOFError, ConnectionError):
-        return ChildProcessError("its process died")
+        return worker.failure("its process died")

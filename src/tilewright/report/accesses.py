@@ -1,4 +1,4 @@
-"""How each line of a lowered kernel reaches memory: by which instruction, how wide, and how well a warp's lanes combine.
+"""How each line of a lowered kernel reaches memory: by what instruction, how wide, and how well a warp's lanes agree.
 
 Addresses are worked out for every thread of the first block, on the first trip of each loop.
 """
@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.diagnostics import Position
 from tilewright.ir.buffers import Buffer, Scope
-from tilewright.ir.expr import Element, Expr, Load, Var
+from tilewright.ir.expr import Element, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, If, Let, Role, Stmt
 from tilewright.ir.traverse import bound_by, children, read_by
@@ -55,7 +55,8 @@ def accesses(kernel: Kernel) -> list[Access]:
         key, rank = (str(access.at), access.name, access.writes), (size, access.cost or 0)
         if key not in widest or rank > widest[key][0]:
             widest[key] = rank, access
-    found = (access for _, access in widest.values())
+    bookkeeping = kernel.at if any(access.at != kernel.at for _, access in widest.values()) else None
+    found = (access for _, access in widest.values() if not bookkeeping or access.at != bookkeeping)
     return sorted(found, key=lambda access: (access.at.file, access.at.line) if access.at else ("", 0))
 
 
@@ -70,6 +71,8 @@ class _Lanes:
             return None
         if any(buffer.scope is Scope.LOCAL for buffer in expr.buffers) and self._uniformity.varies(expr):
             return None
+        if isinstance(expr, Op) and expr.name == "cast" and expr.dtype.is_integer and expr.args[0].dtype.is_integer:
+            return self._value(expr.args[0])
         found = tables([expr], {var: self._values[var] for var in expr.variables & self._values.keys()}, 0)
         return found and np.broadcast_to(found[0], self._threads.shape)
 

@@ -8,9 +8,11 @@ from tilewright.diagnostics import Remark
 from tilewright.ir.buffers import Scope
 from tilewright.report.accesses import Access
 
+_ALIGN = "pad or align the tensor so that rows and tiles start on multiples of 16 bytes"
+
 # The first pattern that is found in "topic: message" gives the advice.
 _ADVICE = {
-    r"16 bytes apart|16-byte boundary": "pad or align the tensor so that rows and tiles start on multiples of 16 bytes",
+    r"16 bytes apart|16-byte boundary": _ALIGN,
     r"converts its elements": "load the tile in the tensor's own dtype, and convert it afterwards",
     r"not contiguous": "make the tile's last dimension the tensor's last",
     r"^product: .*warpgroups": "use a multiple of 128 threads, and give each 128 a multiple of 64 rows by 8 columns",
@@ -35,6 +37,13 @@ def for_remark(remark: Remark) -> str | None:
 def for_access(access: Access) -> str | None:
     if not access.flaw:
         return None
+    if access.how.startswith("cp.async"):
+        return _ALIGN if access.scope is Scope.GLOBAL else None
     if access.scope is Scope.SHARED:
-        return f"let the last loop index run along the rows of {access.name}, or lengthen each row by 16 bytes"
-    return f"let the last loop index run along the last dimension of {access.name}, through a shared tile if need be"
+        padding = "one element" if "single" in access.how else "16 bytes"
+        return f"let neighbouring threads go along the rows of {access.name}, or lengthen each row by {padding}"
+    if "single" in access.how:
+        return (
+            f"let neighbouring threads go along the last dimension of {access.name}, through a shared tile if need be"
+        )
+    return "pass the tile through shared memory"

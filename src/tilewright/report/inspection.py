@@ -62,11 +62,15 @@ class Launch:
             (
                 "threads",
                 str(kernel.threads),
-                "a block" + f"; {written.threads} as written" * (kernel.threads != written.threads),
+                "per block" + f"; {written.threads} as written" * (kernel.threads != written.threads),
             ),
             (
                 "registers",
-                *((str(used.registers), "a thread" + ", at entry" * bool(kernel.entry_registers)) if used else unknown),
+                *(
+                    (str(used.registers), "per thread" + ", at entry" * bool(kernel.entry_registers))
+                    if used
+                    else unknown
+                ),
             ),
             (
                 "spills",
@@ -76,7 +80,7 @@ class Launch:
             (
                 "occupancy",
                 f"{fit.share:.0%}",
-                f"{fit.blocks} block{'s' * (fit.blocks != 1)} an SM, limited by {fit.limit}",
+                f"{fit.blocks} block{'s' * (fit.blocks != 1)} per SM, limited by {fit.limit}",
             ),
         ]
 

@@ -7,16 +7,17 @@ for (const chooser of document.querySelectorAll(".chooser")) {
   const show = (shown) => {
     choices.forEach((choice, number) => (choice.hidden = number !== shown));
     buttons.forEach((button, number) => button.setAttribute("aria-pressed", number === shown));
-    if (choices[shown].matches("article")) openAtKernel(choices[shown]);
+    if (choices[shown].matches("article")) introduce(choices[shown]);
   };
   buttons.forEach((button, number) => button.addEventListener("click", () => show(number)));
   show(0);
 }
 
-// The helpers above a kernel matter least.
-function openAtKernel(article) {
-  const pane = article.querySelector(".cuda");
-  if (!pane.scrollTop) pane.scrollTop = pane.querySelector("[data-at]")?.offsetTop ?? 0;
+// A kernel opens at the line that most needs attention.
+function introduce(article) {
+  const candidates = ["tr.missed[data-at]", ".product [data-at]", ".cuda [data-at]"];
+  const source = candidates.map((selector) => article.querySelector(selector)).find(Boolean);
+  if (source) choose(source, true);
 }
 
 // Whatever comes from one Python line lights up together.
@@ -28,15 +29,18 @@ function mark(target, name) {
   return article;
 }
 
+function choose(target, scrollsBoth = false) {
+  const pair = mark(target, "chosen")?.querySelector(".pair");
+  for (const pane of pair?.children ?? []) {
+    const first = pane.querySelector(".chosen");
+    if (first && (scrollsBoth || !pane.contains(target))) pane.scrollTop = first.offsetTop - pane.clientHeight / 3;
+  }
+  return pair;
+}
+
 document.addEventListener("mouseover", (event) => mark(event.target, "pointed"));
 document.addEventListener("click", (event) => {
-  const article = mark(event.target, "chosen");
-  if (!article) return;
-  for (const pane of article.querySelectorAll(".pair > .pane")) {
-    const first = pane.querySelector(".chosen");
-    if (first && !pane.contains(event.target)) pane.scrollTop = first.offsetTop - pane.clientHeight / 3;
-  }
-  if (!event.target.closest(".pair")) article.querySelector(".pair").scrollIntoView({ block: "nearest" });
+  if (event.target.closest("[data-at]")) choose(event.target).scrollIntoView({ block: "nearest" });
 });
 
 // A digit is [extent, axis, stride], lowest first. One of stride 0 counts copies.

@@ -38,7 +38,8 @@ def schedule(launch: Launch) -> Markup | None:
             "div",
             tag("b", ", ".join(buffer.name for buffer in ring.buffers)),
             (tag("span", slot, class_="slot") for slot in range(ring.depth)),
-            f"{ring.depth} stage{'s' * (ring.depth > 1)}, filled by {'the producer' if ring.across_roles else 'loading ahead'}",
+            f"{ring.depth} stage{'s' * (ring.depth > 1)}, ",
+            "filled by the producer" if ring.across_roles else "loaded some trips ahead",
             class_="ring",
         )
         for ring in dict.fromkeys(stmt.ring for stmt in find(planned.body if planned else (), Await))
@@ -73,11 +74,14 @@ def _role(role: Role) -> Markup:
     return tag("div", title, _outline(role.body), class_="role")
 
 
+def loop_title(loop: Stmt) -> str:
+    if not isinstance(loop, For):
+        return "repeat"
+    return "for each of the block's tiles" if loop.kind == "tiles" else f"for {loop.var.name}"
+
+
 def _loop(loop: For | Loop) -> Markup:
-    title = (
-        "until done" if isinstance(loop, Loop) else "for each tile" if loop.kind == "tiles" else f"for {loop.var.name}"
-    )
-    return tag("div", tag("h4", title, data_at=line_key(loop.at)), _outline(loop.body), class_="loop")
+    return tag("div", tag("h4", loop_title(loop), data_at=line_key(loop.at)), _outline(loop.body), class_="loop")
 
 
 def _parts(block: Block) -> Iterator[_Step | Stmt]:

@@ -7,14 +7,17 @@ from itertools import pairwise
 
 from tilewright.ir.buffers import Buffer
 from tilewright.ir.program import Kernel
+from tilewright.ir.rings import Produce
 from tilewright.ir.statements import Block, For, Loop, Stmt
 from tilewright.ir.traverse import children, effects
 from tilewright.layout import SharedLayout
 from tilewright.report.inspection import Launch
 from tilewright.report.markup import Markup, line_key, section, tag
+from tilewright.report.schedule import loop_title
 
 WIDTH, LEFT, TOP, AXIS, LOOP_HEIGHT = 1200, 64, 8, 20, 18
-TALLEST, LEAST_BAND = 300, 20
+TALLEST, LEAST_BAND = 240, 32
+HUES = (210, 140, 275, 45, 180, 315, 90)
 
 
 def shared_map(launch: Launch) -> Markup | None:
@@ -35,16 +38,17 @@ class _Map:
         self._gather(kernel.body, 0)
         self._step_width = (WIDTH - LEFT) / max(len(self._steps), 1)
         edges = sorted({0, *(edge for span in kernel.placement.values() for edge in (span.start, span.stop))})
+        full_height = min(TALLEST, 3 * LEAST_BAND * (len(edges) - 1))
         self._y = {0: float(TOP)}
         for above, edge in pairwise(edges):
             used = any(above in span for span in kernel.placement.values())
-            self._y[edge] = self._y[above] + max((edge - above) / edges[-1] * TALLEST, LEAST_BAND * used)
+            self._y[edge] = self._y[above] + max((edge - above) / edges[-1] * full_height, LEAST_BAND * used)
         self._bottom = self._y[edges[-1]]
 
     def _gather(self, block: Block, depth: int) -> None:
         for stmt in block:
             start = len(self._steps)
-            if not stmt.collective and stmt.blocks:
+            if stmt.blocks and (isinstance(stmt, Produce) or not stmt.collective):
                 is_loop = isinstance(stmt, Loop) or (isinstance(stmt, For) and stmt.kind != "unrolled")
                 self._gather(children(stmt), depth + is_loop)
                 if is_loop and len(self._steps) > start:
@@ -75,16 +79,25 @@ class _Map:
             left, right = self._x(span.start) + 3, self._x(span.stop) - 3
             y = self._bottom + AXIS + (levels - depth) * LOOP_HEIGHT
             yield tag("path", d=f"M{left} {y - 8}V{y}H{right}V{y - 8}")
-            yield tag("text", f"for {loop.var.name}" if isinstance(loop, For) else "while", x=left + 5, y=y - 4)
+            yield tag("text", loop_title(loop), x=left + 5, y=y - 4)
+
+    def _life(self, used: range, staged: bool) -> range:
+        """What is carried into, out of or round a loop is in use all through it."""
+        for _, _, loop in self._loops:
+            meets = used.start < loop.stop and loop.start < used.stop
+            if meets and (staged or used.start < loop.start or used.stop > loop.stop):
+                used = range(min(used.start, loop.start), max(used.stop, loop.stop))
+        return used
 
     def _buffer(self, buffer: Buffer, number: int) -> Markup | None:
         span = self._kernel.placement[buffer]
         uses = [(step, stmt) for step, stmt in enumerate(self._steps) if buffer in effects(stmt).buffers]
         if not uses:
             return None
-        left, right, top = self._x(uses[0][0]) + 1, self._x(uses[-1][0] + 1) - 1, self._y[span.start] + 1
-        height = self._y[span.stop] - top - 1
         slots = buffer.static_shape[0] if buffer.stacked else len(span) // max(buffer.size_bytes, 1)
+        life = self._life(range(uses[0][0], uses[-1][0] + 1), staged=slots > 1)
+        left, right, top = self._x(life.start) + 1, self._x(life.stop) - 1, self._y[span.start] + 1
+        height = self._y[span.stop] - top - 1
         layout = self._kernel.layouts.get(buffer)
         ways = max((access.cost or 1 for access in self._launch.accesses if access.name == buffer.name), default=1)
         facts = [f"{' x '.join(map(str, buffer.static_shape[buffer.stacked :]))} {buffer.dtype}"]
@@ -113,6 +126,6 @@ class _Map:
             tag("path", d="".join(dividers), class_="slots"),
             marks,
             tag("text", label, x=left + 6 if fits else right - 6, y=top + 13, text_anchor=None if fits else "end"),
-            style=f"--hue: {(210 + number * 137) % 360}",
+            style=f"--hue: {HUES[number % len(HUES)]}",
             class_="buffer conflicted" if conflict else "buffer",
         )
