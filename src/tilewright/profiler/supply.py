@@ -55,7 +55,8 @@ def _resolve(param: KernelParam, entry: Any, sizes: Mapping[str, int]) -> int:
 def make(param: KernelParam, kind: TensorSupplyType, sizes: Mapping[str, int]) -> Any:
     """A PyTorch tensor, on the GPU if there is one and nothing is being simulated; without PyTorch, a NumPy array."""
     shape = [_resolve(param, extent, sizes) for extent in param.shape]
-    strides = [_resolve(param, stride, sizes) for stride in param.strides or ()]
+    declared = param.strides if isinstance(param, KernelParam) else None  # a stand-in has a shape and a dtype only
+    strides = [_resolve(param, stride, sizes) for stride in declared or ()]
     dtype = storage_dtypes(str(param.dtype))[0]
     if dtype != param.dtype and shape:
         shape[-1], strides[:-1] = (shape[-1] + 1) // 2, [stride // 2 for stride in strides[:-1]]
