@@ -18,11 +18,11 @@ def arch():
     return driver.Device(0).architecture.name
 
 
-@pytest.mark.parametrize("mode", ["driver", "runtime", "objects"])
+@pytest.mark.parametrize("mode", ["driver", "runtime", "objects", "objects-lto"])
 def test_the_example_program(tmp_path, mode, arch):
     build = ["build", hosts.EXAMPLE / "kernels.py", "--arch", f"sm_80;sm_90a;{arch}", "-j", 6]
-    if mode == "objects":
-        assert hosts.command(*build, "-c", "-o", tmp_path / "kernels.o") == 0
+    if mode.startswith("objects"):
+        assert hosts.command(*build, "-c", *["--lto"] * mode.endswith("lto"), "-o", tmp_path / "kernels.o") == 0
         assert hosts.command("link", tmp_path / "kernels.o", "-o", tmp_path / "device.o") == 0
         inputs = [f"-I{tmp_path}", *tmp_path.glob("*.o")]
     else:

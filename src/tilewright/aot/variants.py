@@ -10,12 +10,12 @@ from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilewright.aot.contents import Variant
+from tilewright.aot.contents import BundleError, Variant
 from tilewright.cuda import elf, jitlink, linking
 from tilewright.cuda.architecture import Architecture
 from tilewright.cuda.binary import Binary
 from tilewright.cuda.linking import Unit
-from tilewright.diagnostics import InternalError, ProgramError, TilewrightError, warn
+from tilewright.diagnostics import ProgramError, TilewrightError, warn
 from tilewright.ir import traverse
 from tilewright.ir.program import Kernel, Program
 from tilewright.runtime import cache, fingerprint, plan, planning, portable
@@ -65,8 +65,8 @@ def without_places(value: Any) -> Any:
 
 def check_registers(planned: dict[str, int], cubin: bytes) -> None:
     if hazard := register_hazard(planned, elf.registers(cubin)):
-        fix = 'build it with the pass config "tl.disable_warp_specialized"'
-        raise InternalError(f"a kernel of {', '.join(planned)} would hang: it {hazard}", fix=fix)
+        fix = 'give --lto to every object or to none, or use the pass config "tl.disable_warp_specialized"'
+        raise BundleError(f"one of {', '.join(planned)} could hang: it {hazard}", fix=fix)
 
 
 def _renamed(lowered: Program, stem: str) -> Program:
@@ -83,27 +83,31 @@ def _build(builder: Builder, job: Job) -> cache.Entry:
 
     target = Target(job.arch, job.arch)
     compiler = builder.compiler(target)
+    has_users_code = any(kernel.prelude for kernel in traverse.kernels(builder.program))
+    can_link = bool(job.libraries) or (job.lto and not has_users_code)
 
     @functools.cache
     def judged(source: str) -> Binary:
         file = builder.as_file(source)
         if not job.relocatable:
-            return compiler.compile(file.text, job.arch, file.flags, name=file.name)
-        unit = linking.compile_unit(compiler, file, job.arch, job.lto and bool(job.libraries))
-        if not job.libraries:
+            return linking.compile_whole(compiler, file, job.arch)
+        unit = linking.compile_unit(compiler, file, job.arch, job.lto and can_link)
+        if not can_link:
             return Binary(unit.cubin, unit.log)
         return linking.link(compiler, [unit, *job.libraries], job.arch)
 
     kept: dict[str, tuple[Guards, Program]] = {}
-    refusal = None
+    warnings = []
     for guards in ladder(planning.signature_of(builder.program)):
         try:
-            best = builder.schedules(target, guards, judged)[0]
+            best, attempts = builder.schedules(target, guards, judged)
         except ProgramError as error:  # such as a copy that the program insists be made by TMA
             if not kept:
                 raise
-            refusal = error.message
+            warnings.append(f"will refuse less well aligned arguments: {error.message}")
             break
+        if not kept and job.relocatable and not job.lto and attempts[0].binary.serialised:
+            warnings.append("is slower as relocatable code than it would be with link-time optimisation (--lto)")
         code = best.source + repr(planning.plan_of(best.lowered))
         for stronger in list(kept)[list(kept).index(code) :] if code in kept else ():
             del kept[stronger]  # the same code serves more arguments
@@ -123,7 +127,7 @@ def _build(builder: Builder, job: Job) -> cache.Entry:
         for (guards, _), program in zip(kept.values(), lowered)
     ]
     header = {"kind": "export", "name": builder.program.name, "for": job.arch.name, "file": file.name}
-    content = {"variants": without_places(variants), "entry_registers": entry_registers(merged), "refusal": refusal}
+    content = {"variants": without_places(variants), "entry_registers": entry_registers(merged), "warnings": warnings}
     return cache.Entry(header | content | {"ptx": ptx, "cubin_bytes": len(unit.cubin)}, unit.cubin + unit.lto_ir)
 
 
@@ -180,9 +184,8 @@ def compile_all(jobs: Sequence[tuple[Program, Job]], executor: Executor | None) 
     try:
         for (builder, job), key, future in zip(builders, keys, futures):
             header, data = (future and key and _collect(future, key)) or _entry(builder, job, key)
-            if header["refusal"]:
-                message = f"on {job.arch}, {builder.program.name} will refuse less well aligned arguments"
-                warn(f"{message}: {header['refusal']}", builder.program.at)
+            for text in header["warnings"]:
+                warn(f"on {job.arch}, {builder.program.name} {text}", builder.program.at)
             unit = Unit(header["file"], data[: header["cubin_bytes"]], data[header["cubin_bytes"] :])
             compiled.append(Compiled(header["variants"], header["entry_registers"], unit, header["ptx"]))
     finally:

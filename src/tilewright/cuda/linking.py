@@ -19,6 +19,7 @@ from tilewright.cuda.jitlink import Input, LinkError
 from tilewright.cuda.nvrtc import Nvrtc
 
 _GLOBAL_BINDING = 1
+_IN_DEVICE_MEMORY = 0x20 | 0x80  # global or constant
 _RELOCATABLE = re.compile(r"--?(dc|device-c|(rdc|relocatable-device-code)([= ](true|false))?)")
 _TAKES_A_PATH = ("-include", "--pre-include", "-I", "--include-path", "-D", "--define-macro", "-o")
 
@@ -81,6 +82,23 @@ class _NvrtcForLto(Nvrtc):
 _for_lto = functools.cache(_NvrtcForLto)
 
 
+def _undefined(names: Iterable[str], where: str) -> LinkError:
+    listed = ", ".join(f"'{jitlink.readable(name)}'" for name in names)
+    return LinkError(
+        f"{where} uses the device variable {listed}, which nothing defines", fix="link the .cu file that does"
+    )
+
+
+def compile_whole(compiler: Compiler, source: SourceFile, arch: Architecture) -> Binary:
+    """With nothing to link, the compiler would turn an `extern` variable into zeros, and only warn."""
+    binary = compiler.compile(source.text, arch, source.flags, name=source.name)
+    if declared := re.findall(r"extern declaration of the entity (\S+) is treated as a static", binary.log):
+        names = (found["name"] for found in elf.variables(binary.cubin) if jitlink.readable(found["name"]) in declared)
+        if used := [name for name in names if len(re.findall(rf"\b{name}\b", binary.ptx)) > 1]:
+            raise _undefined(used, source.name)
+    return binary
+
+
 def compile_unit(compiler: Compiler, source: SourceFile, arch: Architecture, lto: bool) -> Unit:
     if lto and (compiler.kind != "nvrtc" or compiler.version < (12, 0)):
         raise LinkError(f"link-time optimisation needs NVRTC 12.0 or later, not {compiler}")
@@ -106,8 +124,8 @@ def distinct(units: Iterable[Unit]) -> list[Unit]:
     return list({unit.cubin: unit for unit in units}.values())
 
 
-def _refuse_duplicates(units: Sequence[Unit]) -> None:
-    """nvJitLink only prints these, and goes on with one of the definitions."""
+def _check_symbols(units: Sequence[Unit]) -> None:
+    """nvJitLink goes on with either of two definitions, and under LTO makes up a variable that has none."""
     homes: dict[str, Unit] = {}
     faults = []
     for unit in units:
@@ -118,11 +136,20 @@ def _refuse_duplicates(units: Sequence[Unit]) -> None:
     if faults:
         fix = "keep one definition and declare it `extern` elsewhere, or make each `static` or `inline`"
         raise LinkError("cannot link device code with duplicate symbols", "\n".join(faults), fix)
+    defined = {
+        symbol.name for unit in units for symbol in elf.symbols(unit.cubin) if symbol.section and symbol.info >> 4
+    }
+    for unit in units:
+        wanted = (
+            symbol.name for symbol in elf.symbols(unit.cubin) if symbol.other & _IN_DEVICE_MEMORY and not symbol.section
+        )
+        if missing := [name for name in wanted if name not in defined]:
+            raise _undefined(missing, unit.name)
 
 
 def link(compiler: Compiler, units: Iterable[Unit], arch: Architecture, *, ptx: bool = False) -> Linked:
     """Units that have LTO-IR are optimised together. PTX can be had only if all do."""
-    _refuse_duplicates(units := distinct(units))
+    _check_symbols(units := distinct(units))
     if ptx and (plain := [unit.name for unit in units if not unit.lto_ir]):
         raise LinkError(f"PTX for {arch} needs link-time optimisation, but {plain[0]} was compiled without")
     inputs = [

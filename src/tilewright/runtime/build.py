@@ -182,7 +182,7 @@ class Builder:
         def compile(source: str) -> Binary:
             file = self.as_file(source, "-lineinfo")
             if not units:
-                return compiler.compile(file.text, machine, file.flags, name=file.name)
+                return linking.compile_whole(compiler, file, machine)
             return linking.link(compiler, [linking.compile_unit(compiler, file, machine, lto), *units], machine)
 
         return compile
