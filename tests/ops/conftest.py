@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.fake_driver import fake_driver  # noqa: F401
 from tilewright.ops import _tiles
 
 

@@ -5,6 +5,7 @@ import torch
 
 import tilewright
 from tilewright import ops
+from tilewright.cuda import driver
 
 
 def tensor(*shape, dtype=torch.float16, grad=True):
@@ -37,3 +38,10 @@ def test_an_op_and_its_gradient_fit(op, size, arch, monkeypatch):
     assert len(programs) > result.requires_grad
     for program in programs:
         tilewright.compile(program, target=arch)  # raises if it needs more shared memory than there is
+
+
+def test_tiles_are_not_held_to_a_gpu_that_the_arrays_are_not_on(fake_driver):
+    fake_driver(devices=["sm_75"])
+    assert driver.available()
+    ones = torch.ones(1, 1, 70, 128, dtype=torch.float16)
+    torch.testing.assert_close(ops.attention(ones, ones, ones), ones)

@@ -1,4 +1,5 @@
 from functools import partial
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -63,13 +64,12 @@ def test_larger_sizes(sizes):
 
 @every_mode
 def test_many_row_counts_share_one_kernel(device, monkeypatch):
-    built, gemm = [], _launch.gemm
     monkeypatch.setattr(_tiles, "EXACT_SIZES", 1)
-    monkeypatch.setattr(_launch, "gemm", lambda *sizes, **tiles: built.append(sizes[0]) or gemm(*sizes, **tiles))
+    monkeypatch.setattr(_launch, "_kernel", spy := mock.Mock(wraps=_launch._kernel))
     b = random(device, torch.float16, 40, 24)
     for m in (5, 9, 5, 70):
         compare(ops.matmul, torch.matmul, random(device, torch.float16, m, 40), b, gradients=False)
-    assert built == [5, None, 5, None]
+    assert [call.args[1] for call in spy.call_args_list] == [5, None, 5, None]
 
 
 def test_numpy_arrays_with_gaps():

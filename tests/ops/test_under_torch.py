@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.against_torch import random
 from tests.support.modes import AS_WRITTEN, ON_GPU, modes
@@ -31,6 +33,38 @@ def test_a_compiled_training_step_matches_the_eager_one(device):
     torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)  # the compiler may round the activation otherwise
 
 
+def test_one_compiled_graph_serves_every_length():
+    gain, weight = (random("cpu", torch.float16, *shape) for shape in ((32,), (96, 32)))
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=(counter := CompileCounter()))
+    for length in (5, 7):
+        arguments = random("cpu", torch.float16, 1, length, 32), gain, weight, torch.randint(32, (1, length, 32))
+        assert torch.equal(compiled(*arguments), block(*arguments))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_training_step_replays_from_a_graph(compiled):
+    order = torch.randperm(32, device="cuda").expand(1, 10, 32)
+    inputs = [random("cuda", torch.float16, *shape).requires_grad_() for shape in ((1, 10, 32), (32,), (96, 32))]
+    d_out, function = (
+        random("cuda", torch.float16, 1, 10, 32),
+        torch.compile(block, fullgraph=True) if compiled else block,
+    )
+
+    def step(function):
+        return torch.autograd.grad(function(*inputs, order), inputs, d_out)
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # autograd must not have met the default stream before a capture
+        step(function)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step(function)
+    inputs[0].data.neg_()
+    graph.replay()
+    torch.testing.assert_close(replayed, step(block), atol=1e-2, rtol=1e-2)
+
+
 @plain_modes
 @pytest.mark.parametrize("name", ["matmul", "attention", "attention_decode", "norm", "scatter", "scatter_in_place"])
 def test_opcheck(device, name):
@@ -46,6 +80,18 @@ def test_opcheck(device, name):
         "norm": (tensor(5, 16), tensor(16), None, 1e-5, True),
     }.get(name, (tensor(3, grad=False), indices, None, 2.0, 0, "add"))
     assert set(torch.library.opcheck(OPERATORS[name], arguments).values()) == {"SUCCESS"}
+
+
+def test_a_tracer_that_runs_real_tensors_records_the_op():
+    graph = make_fx(lambda x: ops.softmax(x))(torch.zeros(1, 2))
+    torch.testing.assert_close(graph(torch.tensor([[0.0, 100.0]])), torch.tensor([[0.0, 1.0]]))
+
+
+def test_a_second_derivative_is_refused_and_not_zero():
+    x = torch.arange(4.0, requires_grad=True)
+    (slope,) = torch.autograd.grad(ops.softmax(x)[0], x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        slope[0].backward()
 
 
 def test_numpy_users_do_not_import_torch():

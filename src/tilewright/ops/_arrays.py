@@ -77,9 +77,11 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = N
 
 
 def wants_gradient(*arrays: object) -> bool:
-    for array in arrays:
-        if getattr(array, "requires_grad", False):
-            return sys.modules["torch"].is_grad_enabled()
+    if "torch" in sys.modules:
+        torch = sys.modules["torch"]
+        for array in arrays:
+            if array is not None and isinstance(array, torch.Tensor) and array.requires_grad:
+                return torch.is_grad_enabled()
     return False
 
 

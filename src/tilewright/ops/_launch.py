@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -22,6 +23,12 @@ from tilewright.ops.programs.norm_backward import norm_backward as norm_backward
 from tilewright.ops.programs.rms_norm import rms_norm
 
 
+@functools.cache
+def _kernel(program: Any, *arguments: Any, **tiles: Any) -> Any:
+    """Calling `program` would check the kernel against the current GPU, but its tiles are for where the arrays are."""
+    return program._traced(arguments, tiles)[0]
+
+
 def _stored(matrix: Array) -> tuple[Array, bool]:
     """The matrix or its transpose, whichever is contiguous, and whether that is the transpose."""
     return (matrix.T, True) if not is_contiguous(matrix) and is_contiguous(matrix.T) else (contiguous(matrix), False)
@@ -39,7 +46,7 @@ def matmul(a: Array, b: Array, bias: Array, scale: Array, activation: str | None
             (k,) = _tiles.exact_or_dynamic((gemm, m, n, options), k)
         else:
             (m,) = _tiles.exact_or_dynamic((gemm, n, k, options), m)
-        gemm(m, n, k, *options, **tiles)(a, b, out, scale, contiguous(bias))
+        _kernel(gemm, m, n, k, *options, **tiles)(a, b, out, scale, contiguous(bias))
     return out
 
 
@@ -84,7 +91,7 @@ def attention(
     problem: Any = _attention_problem(q, k, q_starts, k_starts, *options)
     out, lse = empty(q), empty(q, problem.row_shape if keep_lse else (0,), "float32")
     tiles = _tiles.attention(_tiles.card_of(q), problem.longest_q, problem.dim)
-    kernel = attention_program(_loosened(problem), keep_lse, **tiles)
+    kernel = _kernel(attention_program, _loosened(problem), keep_lse, **tiles)
     kernel(*map(contiguous, (q, k, v, out, lse if keep_lse else None, q_starts, k_starts)))
     return out, lse
 
@@ -104,7 +111,7 @@ def attention_backward(
     problem = _attention_problem(q, k, q_starts, k_starts, *options)
     gradients = empty(q), empty(k), empty(v)
     tiles = _tiles.attention_backward(_tiles.card_of(q), problem.dim)
-    kernel = attention_backward_program(_loosened(problem), deterministic, **tiles)
+    kernel = _kernel(attention_backward_program, _loosened(problem), deterministic, **tiles)
     kernel(*map(contiguous, (q, k, v, out, d_out, lse, *gradients, q_starts, k_starts)))
     return gradients
 
@@ -115,7 +122,7 @@ def attention_decode(
     out = empty(q)
     problem: Any = _problem(q[:, None] if layout == "bshd" else q[:, :, None], k, layout, scale=scale, softcap=softcap)
     tiles = _tiles.attention_decode(_tiles.card_of(q), problem.batch * problem.kv_heads, problem.seq_k, problem.dim)
-    kernel = attention_decode_program(_loosened(problem), has_lengths=lengths is not None, **tiles)
+    kernel = _kernel(attention_decode_program, _loosened(problem), has_lengths=lengths is not None, **tiles)
     kernel(*map(contiguous, (q, k, v, out, lengths)))
     return out
 
@@ -125,7 +132,7 @@ def norm(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Arra
     if cols:
         affine = (weight, bias) if centre else (weight,)
         dtypes = map(optional_dtype, (x, *affine))
-        kernel = (layer_norm if centre else rms_norm)(None, cols, *dtypes, eps, **_tiles.rows(cols))
+        kernel = _kernel(layer_norm if centre else rms_norm, None, cols, *dtypes, eps, **_tiles.rows(cols))
         kernel(*map(contiguous, (x, *affine)), y)
     return y
 
@@ -139,8 +146,8 @@ def norm_backward(
     if cols:
         tiles = _tiles.rows(cols, per_thread=16)
         blocks = _tiles.card_of(x).sm_count * max(512 // tiles["threads"], 1)
-        kernel = norm_backward_program(
-            None, cols, *map(optional_dtype, (x, weight, bias)), eps, centre, blocks, **tiles
+        kernel = _kernel(
+            norm_backward_program, None, cols, *map(optional_dtype, (x, weight, bias)), eps, centre, blocks, **tiles
         )
         wanted = (None if vector is None else gradient for vector, gradient in ((weight, d_weight), (bias, d_bias)))
         kernel(*map(contiguous, (x, weight, dy)), dx, *wanted)
@@ -150,9 +157,9 @@ def norm_backward(
 def softmax(x: Array) -> Array:
     y, cols = empty(x), x.shape[1]
     if cols > _tiles.LONGEST_HELD_ROW:
-        softmaxes.long_softmax(None, cols, dtype_of(x))(contiguous(x), y)
+        _kernel(softmaxes.long_softmax, None, cols, dtype_of(x))(contiguous(x), y)
     elif cols:
-        softmaxes.softmax(None, cols, dtype_of(x), **_tiles.rows(cols))(contiguous(x), y)
+        _kernel(softmaxes.softmax, None, cols, dtype_of(x), **_tiles.rows(cols))(contiguous(x), y)
     return y
 
 
@@ -160,7 +167,7 @@ def softmax_backward(y: Array, dy: Array) -> Array:
     dx, cols = empty(y), y.shape[1]
     if cols:
         held = min(cols, _tiles.LONGEST_HELD_ROW // 2)
-        kernel = softmaxes.softmax_backward(None, cols, dtype_of(y), block_cols=held, **_tiles.rows(held))
+        kernel = _kernel(softmaxes.softmax_backward, None, cols, dtype_of(y), block_cols=held, **_tiles.rows(held))
         kernel(contiguous(y), contiguous(dy), dx)
     return dx
 
@@ -172,7 +179,7 @@ def _shapes(data: Array, indices: Array, options: object) -> tuple[tuple[Any, ..
 
 def _scatter(data: Array, indices: Array, updates: Array, number: Any, out: Array, axis: int, reduction: str) -> None:
     options = (axis, dtype_of(out), dtype_of(indices), reduction, updates is None, data is None)
-    kernel = indexing.scatter(*_shapes(out, indices, options), *options)
+    kernel = _kernel(indexing.scatter, *_shapes(out, indices, options), *options)
     kernel(contiguous(data), contiguous(indices), number if updates is None else contiguous(updates), out)
 
 
@@ -192,5 +199,5 @@ def scatter_in_place(data: Array, indices: Array, updates: Array, number: Any, a
 
 def gather(data: Array, indices: Array, axis: int) -> Array:
     out, options = empty(data, indices.shape), (axis, dtype_of(data), dtype_of(indices))
-    indexing.gather(*_shapes(data, indices, options), *options)(contiguous(data), contiguous(indices), out)
+    _kernel(indexing.gather, *_shapes(data, indices, options), *options)(contiguous(data), contiguous(indices), out)
     return out

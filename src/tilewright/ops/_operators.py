@@ -9,15 +9,18 @@ import torch
 
 from tilewright.ops import _launch
 from tilewright.ops._arrays import Array, dtype_of, empty
+from tilewright.ops._route import run
 
 OPERATORS: dict[str, Any] = {}
+FOR_AUTOGRAD: dict[str, Any] = {}
+"""The same where only autograd has to see the call. For an op with a gradient, that takes half the host's time."""
 
 
 def _define(name: str, schema: str, results: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
     launch = getattr(_launch, name)
     operator = torch.library.custom_op(f"tilewright::{name}", launch, mutates_args=mutates, schema=schema)
     operator.register_fake(results)
-    OPERATORS[name] = operator
+    OPERATORS[name] = FOR_AUTOGRAD[name] = operator
 
 
 def _differentiate(name: str, saved: Callable[..., tuple[Array, ...]], gradients: Callable[..., Any]) -> None:
@@ -32,7 +35,14 @@ def _differentiate(name: str, saved: Callable[..., tuple[Array, ...]], gradients
         found = [*gradients(ctx, d_output), *[None] * len(ctx.options)]
         return tuple(gradient if needed else None for gradient, needed in zip(found, ctx.needs_input_grad))
 
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        remember(ctx, inputs, output := getattr(_launch, name)(*inputs))
+        return output
+
     OPERATORS[name].register_autograd(backward, setup_context=remember)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"Tilewright{name.title()}", (torch.autograd.Function,), methods)
+    FOR_AUTOGRAD[name] = function.apply
 
 
 def _attention_results(q: Array, k: Array, v: Array, *others: Any) -> tuple[Array, Array]:
@@ -92,8 +102,8 @@ def _matmul_gradients(ctx: Any, d_out: Array) -> tuple[Array, ...]:
     def product(left: Array, right: Array, like: Array) -> Array:
         # A gradient is stored as its tensor is, or the optimiser would have to transpose it.
         if not like.is_contiguous() and like.T.is_contiguous():
-            return OPERATORS["matmul"](right.T, left.T, None, scale, None, dtype_of(like)).T
-        return OPERATORS["matmul"](left, right, None, scale, None, dtype_of(like))
+            return run("matmul", right.T, left.T, None, scale, None, dtype_of(like)).T
+        return run("matmul", left, right, None, scale, None, dtype_of(like))
 
     d_a = product(d_out, b.T, a) if ctx.needs_input_grad[0] else None
     return d_a, product(a.T, d_out, b) if ctx.needs_input_grad[1] else None, d_bias
@@ -102,12 +112,12 @@ def _matmul_gradients(ctx: Any, d_out: Array) -> tuple[Array, ...]:
 def _attention_gradients(ctx: Any, d_out: Array) -> tuple[Array, ...]:
     q, k, v, out, lse, *starts = ctx.saved_tensors
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return OPERATORS["attention_backward"](q, k, v, out, d_out, lse, *starts, deterministic, *ctx.options[6:])
+    return run("attention_backward", q, k, v, out, d_out, lse, *starts, deterministic, *ctx.options[6:])
 
 
 def _gather_gradients(ctx: Any, d_out: Array) -> tuple[Array]:
     zeros = d_out.new_zeros(ctx.shape)
-    return (OPERATORS["scatter"](zeros, *ctx.saved_tensors, d_out, None, ctx.options[2], "add"),)
+    return (run("scatter", zeros, *ctx.saved_tensors, d_out, None, ctx.options[2], "add"),)
 
 
 _differentiate("matmul", lambda out, a, b, bias, scale, *_: (a, b, scale), _matmul_gradients)
@@ -115,7 +125,7 @@ _differentiate("attention", lambda results, *inputs: (*inputs[:3], *results, *in
 _differentiate(
     "norm",
     lambda y, *inputs: inputs[:3],
-    lambda ctx, dy: OPERATORS["norm_backward"](*ctx.saved_tensors, dy, *ctx.options[3:]),
+    lambda ctx, dy: run("norm_backward", *ctx.saved_tensors, dy, *ctx.options[3:]),
 )
-_differentiate("softmax", lambda y, x: (y,), lambda ctx, dy: [OPERATORS["softmax_backward"](*ctx.saved_tensors, dy)])
+_differentiate("softmax", lambda y, x: (y,), lambda ctx, dy: [run("softmax_backward", *ctx.saved_tensors, dy)])
 _differentiate("gather", lambda out, data, indices, axis: (indices,), _gather_gradients)

@@ -10,9 +10,12 @@ from tilewright.ops._arrays import is_torch, wants_gradient
 
 
 def run(name: str, *arguments: Any) -> Any:
-    """Calls the function of this name in `_launch`, where autograd and torch.compile can see it if they need to."""
-    if is_torch(arguments[0]) and (sys.modules["torch"].compiler.is_compiling() or wants_gradient(*arguments)):
-        from tilewright.ops import _operators
+    """Calls the function of this name in `_launch`, where autograd and PyTorch's tracers can see it if they need to."""
+    if is_torch(arguments[0]):
+        torch = sys.modules["torch"]
+        watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+        if watched or wants_gradient(*arguments):
+            from tilewright.ops import _operators
 
-        return _operators.OPERATORS[name](*arguments)
+            return (_operators.OPERATORS if watched else _operators.FOR_AUTOGRAD)[name](*arguments)
     return getattr(_launch, name)(*arguments)
