@@ -233,6 +233,26 @@ def test_an_executor_does_the_compiling_and_changes_no_byte(tmp_path, monkeypatc
         assert files(export(kernels, tmp_path / "there", executor=pool, **options)) == here
 
 
+def test_a_dask_cluster_builds_a_bundle_though_a_worker_dies(tmp_path, monkeypatch, uncached):
+    distributed = pytest.importorskip("distributed")
+    grave, archs = tmp_path / "died", "8.0 8.6 8.9 9.0a"
+
+    def die_while_compiling():
+        from tilewright import codegen
+
+        codegen.generate = lambda *_: grave.touch() or os._exit(1)
+
+    here = files(export(programs.doubled, tmp_path / "here", archs))
+    monkeypatch.setattr(variants, "_build", None)
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    elsewhere = {"TILEWRIGHT_CACHE_DIR": str(tmp_path / "theirs")}
+    with distributed.LocalCluster(env=elsewhere, **options) as cluster, distributed.Client(cluster) as client:
+        client.run(die_while_compiling, workers=sorted(client.nthreads())[:1])
+        assert files(export(programs.doubled, tmp_path / "there", archs, executor=client.get_executor())) == here
+    assert grave.exists()
+
+
 @pytest.mark.parametrize(
     ("outcome", "message"),
     [(OSError("died"), "the executor failed with OSError"), (("another key", None), "a worker has another compiler")],

@@ -1,5 +1,7 @@
 """Device linking in the JIT and in export, and the fatbin format."""
 
+import re
+import runpy
 import shutil
 
 import numpy as np
@@ -100,6 +102,17 @@ def test_the_cache_sees_a_changed_file_or_header_wherever_they_lie(tmp_path):
         (folder / "size.h").write_text(f"#define SIZE {size}\n")
         file.write_text(text.replace("[SIZE]", f"[SIZE{extra}]"), encoding=encoding, newline="\r\n")
         assert mark_bytes() == size + bool(extra)
+
+
+def test_the_guides_example(tmp_path, monkeypatch, fake_driver):
+    guide = (hosts.EXAMPLE.parents[1] / "docs/deployment.md").read_text().partition("## Device linking")[2]
+    device_code, program = re.findall(r"```\S+\n(.*?)```", guide, re.DOTALL)[:2]
+    (tmp_path / "effects.cu").write_text(device_code)
+    (tmp_path / "example.py").write_text(program)
+    monkeypatch.chdir(tmp_path)
+    gpu, names = fake_driver(), runpy.run_path("example.py", {"tilewright": tilewright, "T": T})
+    names["amplified"](gpu.array(np.zeros(300, np.float32)))
+    assert gpu.launches[0].grid == (3, 1, 1)
 
 
 def test_a_missing_linker_is_explained(monkeypatch):

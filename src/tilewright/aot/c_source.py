@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tilewright.aot import c_embedding, c_header, c_text
 from tilewright.aot.c_formulas import Formulas, c_type, integer
-from tilewright.aot.contents import Contents, Kernel, Variant, architectures, describe, sites
+from tilewright.aot.contents import NO_VARIANT, Contents, Kernel, Variant, architectures, describe, sites
 from tilewright.cuda import driver
 from tilewright.ir.dtypes import DTYPES, INDEX, DType
 from tilewright.isa.escapes import c_string
@@ -128,7 +128,7 @@ class Wrapper:
                 yield "\n".join(_block(f"static int {function}(tw_call *call, const void *arguments)", lines))
                 tests = " && ".join((f"call->arch == {self._archs.index(arch)}", *self._guards(variant)))
                 body += [f"if ({tests})", f"    return tw_run(call, {function}, a);"]
-        body.append('return tw_refuse(call, "it needs tensors and rows on 16-byte boundaries, and sizes above 0");')
+        body.append(f"return tw_refuse(call, {c_string(NO_VARIANT)});")
         declared = ", ".join(("void *stream", *(parameter.declared(parameter.symbol) for parameter in parameters)))
         yield "\n".join(_block(f"int {self._contents['name']}_{name}({declared})", body))
 

@@ -12,6 +12,7 @@ from tilewright.runtime import plan
 from tilewright.runtime.plan import Guards, Launch, Plan, Signature
 
 Mode = Literal["driver", "runtime"]
+NO_VARIANT = "it needs tensors and rows on 16-byte boundaries, and sizes above 0"
 _ANY_LATER_GPU = 9999
 
 
