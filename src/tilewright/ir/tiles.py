@@ -52,6 +52,8 @@ class Copy(Stmt):
     """Shared panels through which each warp hands its part of a fragment to TMA."""
     adds: bool = False
     """Whether it adds each element to its target, atomically. Only TMA stores do."""
+    in_order: bool = False
+    """Whether such a store must wait until the warp's earlier ones have been written."""
 
     reads = ("source",)
     writes = ("target", "scratch")

@@ -110,7 +110,7 @@ def attention_backward(
 ) -> tuple[Array, Array, Array]:
     problem = _attention_problem(q, k, q_starts, k_starts, *options)
     gradients = empty(q), empty(k), empty(v)
-    tiles = _tiles.attention_backward(_tiles.card_of(q), problem.dim)
+    tiles = _tiles.attention_backward(_tiles.card_of(q), problem.dim, _loosened(problem).needs_mask(128))
     kernel = _kernel(attention_backward_program, _loosened(problem), deterministic, **tiles)
     kernel(*map(contiguous, (q, k, v, out, d_out, lse, *gradients, q_starts, k_starts)))
     return gradients

@@ -80,13 +80,13 @@ def attention(card: Card, seq_q: int, dim: int) -> Shape:
     return _attention_shape(block_m, 128 if dim <= 128 else 64, 2, 2 * block_m)
 
 
-def attention_backward(card: Card, dim: int) -> Shape:
+def attention_backward(card: Card, dim: int, masked: bool) -> Shape:
     if card.shared_bytes <= 1 << 16 and dim > 64:
         return _attention_shape(*((32, 64) if dim <= 128 else (16, 32)), 1, 128)
     if dim > 128:
         return _attention_shape(32, 32, 1, 256)
     if card.hopper:
-        return _attention_shape(128 if dim <= 64 else 64, 128, 2, 256)
+        return _attention_shape(128 if dim <= 64 and not masked else 64, 128, 2, 256)
     return _attention_shape(64 if dim <= 64 else 32, 64, 2, 128)
 
 

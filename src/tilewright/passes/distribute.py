@@ -35,11 +35,11 @@ from tilewright.layout.digits import places
 from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context
 from tilewright.passes.matrix_moves import matrix_move
+from tilewright.passes.panels import by_one_lane, panel_stores
 from tilewright.passes.product_steps import ProductSteps
 from tilewright.passes.reductions import Exchange, across_threads, keep_in_first, within_thread
 from tilewright.passes.rewriting import is_among, local, rewrite, team_thread, temporary
 from tilewright.passes.tensor_maps import Boxes, boxes
-from tilewright.passes.tile_stores import by_one_lane, panel_stores
 
 UNROLLED_ROUNDS = 8
 SMALL_BODY = 64

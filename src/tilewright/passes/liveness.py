@@ -11,7 +11,7 @@ from tilewright.ir.rings import Produce
 from tilewright.ir.statements import Block, Break, Continue, For, If, Loop, Role, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Copy, Gemm, Parallel, Reduce
-from tilewright.ir.traverse import children, contains, effects
+from tilewright.ir.traverse import children, contains, effects, find
 
 
 class Fate(Enum):
@@ -91,14 +91,15 @@ def is_live_after(body: Block, stmt: Stmt, buffer: Buffer) -> bool:
     """Whether something may read what `buffer` holds once `stmt`, which lies somewhere in `body`, has run."""
     path = _path_to(body, stmt)
     assert path is not None
+    owners = {owner for owner, _, _ in path if isinstance(owner, Role)}
+    if owners and any(buffer in effects(role).reads for role in find(body, Role) if role not in owners):
+        return True  # other roles run at the same time
     for owner, block, position in path:
         ahead = fate(block[position + 1 :], buffer)
         if ahead is not Fate.KEPT and not (ahead is Fate.OVERWRITTEN and contains(block, Break, Continue)):
             return ahead is Fate.READ
         if isinstance(owner, For | Loop) and fate(block, buffer) is Fate.READ:
             return True
-        if isinstance(owner, Role):  # other roles run at the same time
-            return any(buffer in effects(other).reads for other in body)
     return False
 
 

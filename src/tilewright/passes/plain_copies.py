@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.ir.arithmetic import all_of, cast, rewriter
+from tilewright.ir.arithmetic import all_of, cast, rewriter, select
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Const, Expr, Load, Op
 from tilewright.ir.program import Kernel
@@ -14,13 +14,31 @@ from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import buffers_in, contains, effects, map_blocks, map_operands, transform, walk
 from tilewright.passes.conditions import conjuncts, margin
 from tilewright.passes.context import Context
+from tilewright.passes.expand_tiles import is_tile_load
 from tilewright.passes.liveness import box
 from tilewright.passes.rewriting import rewrite_blocks
 
 
 def find_tile_loads(kernel: Kernel, context: Context) -> Kernel:
     """A loop that fills a shared tile from a box of a tensor, with zeros beyond its edges, is a copy: TMA can do it."""
-    return replace(kernel, body=transform(kernel.body, _as_copy)) if contains(kernel.body, Gemm) else kernel
+    if not contains(kernel.body, Gemm):
+        return kernel
+    return replace(kernel, body=transform(kernel.body, lambda stmt: _as_copy(stmt) or _merged(stmt, kernel)))
+
+
+def _merged(stmt: Stmt, kernel: Kernel) -> Block | None:
+    """Branches that only load the same tiles from different places choose between the places instead."""
+    if not isinstance(stmt, If) or not stmt.then or len(stmt.then) != len(stmt.otherwise):
+        return None
+    copies = []
+    for a, b in zip(stmt.then, stmt.otherwise):
+        if not (isinstance(a, Copy) and isinstance(b, Copy) and a.mode == b.mode == "sync" and is_tile_load(a)):
+            return None
+        if (a.target, a.source.buffer, a.source.extents) != (b.target, b.source.buffer, b.source.extents):
+            return None
+        origin = tuple(select(stmt.condition, x, y) for x, y in zip(a.source.origin, b.source.origin))
+        copies.append(replace(a, source=replace(a.source, origin=origin), allow_tma=a.allow_tma and b.allow_tma))
+    return tuple(copies) if stmt.condition.buffers.isdisjoint(effects(kernel).writes) else None
 
 
 def _as_copy(loop: Stmt) -> Copy | None:

@@ -11,6 +11,7 @@ and products, a producer role will run the loads; otherwise each pipelined loop 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -22,9 +23,10 @@ from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import buffers_in, contains, effects, find, map_blocks, replace_buffers, transform, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARP, Instruction
+from tilewright.isa.escapes import Assert, Breakpoint, Extern, Print
 from tilewright.isa.sync import Barrier, WarpBarrier
 from tilewright.isa.warp import Shuffle, Vote
-from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.liveness import is_live_after, overwrites
 from tilewright.passes.register_budget import can_afford_producer
 from tilewright.passes.slicing import project, support
@@ -147,7 +149,7 @@ def _can_lead(load: _Load) -> bool:
 def _for_producer(kernel: Kernel, loads: list[_Load], context: Context) -> list[_Load]:
     """The loads that a producer role should take, or none if the kernel is better off without one."""
     wanted = context.options.warp_specialization and context.allows(Tactic.SPECIALIZATION) and context.has("tma")
-    if not wanted or not any(gemm.unit == "wgmma" or KNOBS.get("mma", 1) for gemm in find(kernel.body, Gemm)):
+    if not wanted or not contains(kernel.body, Gemm):
         return []
     if reason := _role_obstacle(kernel):
         context.remark("pipeline", f"there is no producer warp: {reason}", kernel.at, missed=True)
@@ -168,13 +170,21 @@ def _role_obstacle(kernel: Kernel) -> str | None:
     if kernel.threads % WARP or not can_afford_producer(kernel):
         return f"{kernel.threads} threads leave no room for one"
     for stmt in walk(kernel.body):
-        harmless = isinstance(stmt, Atomic | Shuffle | Vote | WarpBarrier) or (
-            isinstance(stmt, Barrier) and not stmt.threads
+        harmless = (
+            isinstance(stmt, Assert | Atomic | Breakpoint | Print | Shuffle | Vote | WarpBarrier)
+            or (isinstance(stmt, Barrier) and not stmt.threads)
+            or (isinstance(stmt, Extern) and _is_self_contained(stmt, kernel))
         )
         by_hand = isinstance(stmt, Instruction) and not harmless
         if by_hand or isinstance(stmt, Role) or (isinstance(stmt, Copy) and stmt.mode != "sync"):
             return f"the kernel steers its own threads, at line {stmt.at.line if stmt.at else '?'}"
     return None
+
+
+def _is_self_contained(call: Extern, kernel: Kernel) -> bool:
+    """Whether all the function's text is at hand, and shows that one more warp in the block is nothing to it."""
+    minds_block = re.search(r"#\s*include|extern|sync|\bbar\.|barrier|blockDim|ntid|setmaxnreg", kernel.prelude)
+    return not minds_block and call.function.partition("<")[0] in re.findall(r"\w+", kernel.prelude)
 
 
 def _tma_obstacle(kernel: Kernel, load: _Load, context: Context) -> str | None:

@@ -7,12 +7,13 @@ from dataclasses import replace
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Address
 from tilewright.ir.program import Kernel
-from tilewright.ir.tiles import Parallel
+from tilewright.ir.tiles import Copy, Parallel
 from tilewright.ir.traverse import buffers_in, find
 from tilewright.isa.escapes import Extern
 from tilewright.layout import SharedLayout
 from tilewright.passes.coalescing import axes_by_contiguity, elements
 from tilewright.passes.context import Context
+from tilewright.passes.tensor_maps import LARGEST_BOX_SIDE
 
 
 def addressed_by_hand(kernel: Kernel) -> set[Buffer]:
@@ -34,6 +35,13 @@ def choose_shared_layouts(kernel: Kernel, context: Context) -> Kernel:
                 rows, columns = buffer.static_shape[-2:]
                 if layout := SharedLayout.widest(rows, columns * buffer.dtype.bytes):
                     layouts[buffer] = layout
+    for copy in find(kernel.body, Copy) if context.has("tma") else ():
+        tile = copy.target.buffer
+        if tile.scope is Scope.SHARED and tile not in layouts and tile.root not in fixed and len(tile.shape) > 1:
+            rows, columns = tile.static_shape[-2:]
+            # TMA would need a box for each part of each such row, but takes a panel whole.
+            if columns > LARGEST_BOX_SIDE and (layout := SharedLayout.widest(rows, columns * tile.dtype.bits // 8)):
+                layouts[tile] = layout
     return replace(kernel, layouts=layouts)
 
 

@@ -26,12 +26,12 @@ from tilewright.isa.sync import SetRegisters, WarpBarrier
 from tilewright.isa.tma import TensorLoad
 from tilewright.isa.warp import Shuffle
 from tilewright.passes.context import Context, Tactic
+from tilewright.passes.panels import by_one_lane
 from tilewright.passes.register_budget import budget, resident_blocks
 from tilewright.passes.rewriting import local
 from tilewright.passes.slicing import project
 from tilewright.passes.slots import has_producer, in_slot, stacked
 from tilewright.passes.tensor_maps import Boxes, boxes
-from tilewright.passes.tile_stores import by_one_lane
 from tilewright.passes.turns import take_turns
 
 

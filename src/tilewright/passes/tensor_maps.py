@@ -43,8 +43,6 @@ def obstacle(region: Region, context: Context, stores: bool = False) -> str | No
         return f"{tensor.name} may be empty, or is too long"
     if stores and not context.divides(16, tensor.shape[-1] * size):
         return f"the rows of {tensor.name} may end inside a 16-byte chunk, which TMA would overwrite whole"
-    if stores and any(context.informed(start).low < 0 for start in region.origin):
-        return f"the tile may start before {tensor.name} does"
     return None
 
 
@@ -92,6 +90,8 @@ def boxes(copy: Copy, layouts: Mapping[Buffer, object], context: Context) -> Box
     tensor, tile = (copy.target, copy.source) if stores else (copy.source, copy.target)
     if reason := obstacle(tensor, context, stores):
         return reason
+    if stores and any(context.informed(start).low < 0 for start in tensor.origin):
+        return f"the tile may start before {tensor.buffer.name} does"
     buffer, size, layout = tile.buffer, tile.buffer.dtype.bytes, layouts.get(tile.buffer.root)
     if buffer.dtype is not tensor.buffer.dtype:
         return "the copy converts its elements"

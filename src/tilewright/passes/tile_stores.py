@@ -5,66 +5,138 @@
 
 A tile that the program itself stages in shared memory is treated alike, which frees that memory for more stages. So
 are atomic sums. The stores finish later, so this is legal only if nothing else in the kernel touches the tensor or
-watches for the stores.
+watches for the stores. A store under a condition leaves this way on the tiles where it holds throughout.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
+from tilewright.ir.arithmetic import FALSE, TRUE, all_of, at_most
 from tilewright.ir.buffers import Buffer, Region, Scope
-from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
-from tilewright.ir.expr import Expr, Load, Var
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tilewright.ir.expr import Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Continue, For, If, Loop, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Copy, Gemm, Parallel
-from tilewright.ir.traverse import contains, effects, map_blocks, substitute_in, walk
+from tilewright.ir.traverse import branch, contains, effects, map_blocks, renew, substitute_in, transform, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARP
-from tilewright.isa.moves import StoreMatrix, VectorMove
-from tilewright.isa.sync import ThreadExit, WarpBarrier
-from tilewright.isa.tma import BulkCommit, BulkWait, ProxyFence, TensorStore
-from tilewright.isa.warp import Elect
-from tilewright.layout import Layout, SharedLayout
+from tilewright.isa.sync import ThreadExit
+from tilewright.layout import SharedLayout
 from tilewright.passes import tensor_maps
-from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.conditions import conjuncts, margin, throughout
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.independence import blocks_are_independent
 from tilewright.passes.liveness import box, is_live_after
 from tilewright.passes.products import Tiling
-from tilewright.passes.rewriting import repeat, rewrite_blocks
+from tilewright.passes.rewriting import rewrite_blocks
+from tilewright.passes.uniformity import Uniformity
 
 ROOMY_BYTES = 32 * 1024
 """A tile up to this size is staged whole. A larger one takes turns in two panels for each warp."""
+
+
+@dataclass(frozen=True)
+class _Exit:
+    """A statement of a loop's body that TMA can stand in for, on the tiles where `condition` holds."""
+
+    stmt: Stmt
+    store: Store | Atomic
+    region: Region
+    condition: Expr
+    in_order: bool
 
 
 def store_through_tma(kernel: Kernel, context: Context) -> Kernel:
     wanted = context.has("tma") and context.allows(Tactic.TMA_STORE) and contains(kernel.body, Gemm)
     if not wanted or not blocks_are_independent(kernel) or contains(kernel.body, ThreadExit):
         return kernel
-    layouts = dict(kernel.layouts)
+    rewriter = _Rewriter(kernel, context)
+    return replace(kernel, body=rewrite_blocks(kernel.body, rewriter.block), layouts=rewriter.layouts)
 
-    def visit(block: Block) -> Iterator[Stmt]:
+
+class _Rewriter:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self._kernel, self._context, self._uniformity = kernel, context, Uniformity(kernel)
+        self.layouts = dict(kernel.layouts)
+
+    def block(self, block: Block) -> Iterator[Stmt]:
         skip = None
-        for loop, following in zip(block, (*block[1:], None)):
-            if loop is skip:
+        for stmt, following in zip(block, (*block[1:], None)):
+            if stmt is skip:
                 continue
-            if not isinstance(loop, Parallel) or not _holds_accumulator_rows(loop):
-                yield loop
+            if not isinstance(stmt, Parallel) or not _holds_accumulator_rows(stmt):
+                yield stmt
                 continue
-            direct = _forwarded(loop, following, kernel)
-            stores = [store for store in (direct or loop).body if _can_leave(store, direct or loop, kernel, context)]
-            if not stores:
-                yield loop
+            loop = _forwarded(stmt, following, self._kernel) or stmt
+            if not (exits := [found for inner in loop.body if (found := self._exit(inner, loop))]):
+                yield stmt
                 continue
-            skip = following if direct else None
-            yield from _divert(direct or loop, stores, layouts)
-            context.used.add(Tactic.TMA_STORE)
-            context.remark("store", "leaves through TMA, in panels", (following if direct and following else loop).at)
+            skip = None if loop is stmt else following
+            yield from branch(all_of(way.condition for way in exits), self._divert(loop, exits), renew((loop,)))
+            self._context.used.add(Tactic.TMA_STORE)
+            self._context.remark("store", "leaves through TMA, in panels", exits[0].store.at)
 
-    return replace(kernel, body=rewrite_blocks(kernel.body, visit), layouts=layouts)
+    def _exit(self, stmt: Stmt, loop: Parallel) -> _Exit | None:
+        store, guard = _guarded(stmt)
+        if store is None or store.target.buffer.scope is not Scope.GLOBAL:
+            return None
+        swept, tensor = box(store.target, loop), store.target.buffer
+        if swept is None or swept[1] != (0, 1):
+            return None
+        if not (tensor.dtype.bits in (16, 32) if isinstance(store, Store) else _is_plain_sum(store)):
+            return None
+        region, extents, inside = swept[0], dict(zip(loop.vars, loop.extents)), effects(loop)
+        clipped = {margin(test) for test in conjuncts(tensor.contains(store.target.args))} - {None}
+        tests = [throughout(test, extents) for test in conjuncts(guard) if margin(test) not in clipped]
+        tests += [at_most(0, start) for start in region.origin if self._context.informed(start).low < 0]
+        condition = all_of(tests)
+        known = condition.variables <= inside.uses and condition.buffers.isdisjoint(inside.writes)
+        in_order = isinstance(store, Store) and not _moves_on_each_trip(region, self._kernel)
+        reason = tensor_maps.obstacle(region, self._context, stores=True)
+        if condition is FALSE or not known or self._uniformity.varies(condition):
+            reason = "its condition differs from element to element"
+        elif not self._is_alone(store) or (in_order and not (_is_aligned(region) and condition is TRUE)):
+            reason = f"something else may touch this part of {tensor.name} while the store is under way"
+        if reason:
+            self._context.remark("store", f"does not use TMA: {reason}", store.at, missed=True)
+        return None if reason else _Exit(stmt, store, region, condition, in_order)
+
+    def _is_alone(self, store: Store | Atomic) -> bool:
+        tensor = store.target.buffer.root
+        users = [s for s in walk(self._kernel.body) if tensor in effects(map_blocks(s, lambda _: ())).buffers]
+        if isinstance(store, Atomic):
+            return all(_is_plain_sum(user) and tensor not in user.value.buffers for user in users)
+        return len(users) == 1 and tensor not in effects(*users).reads
+
+    def _divert(self, loop: Parallel, exits: list[_Exit]) -> Block:
+        assert loop.layout is not None
+        tiling, body, copies = Tiling.known(loop.layout), list(loop.body), []
+        for way in exits:
+            name, dtype, at = way.region.buffer.name, way.region.buffer.dtype, way.store.at
+            result = Buffer.of(f"{name}_out", loop.layout.shape, dtype, Scope.FRAGMENT, at)
+            width = next(n for n in (64, 32, 16) if tiling.span % n == 0 and n * dtype.bytes <= 128)
+            panels = tiling.slabs * tiling.span // width
+            kept = panels if result.size_bytes <= ROOMY_BYTES else 2 - panels % 2
+            scratch = Buffer.of(f"{name}_panels", (len(tiling.team) // WARP, kept, 16, width), dtype, Scope.SHARED, at)
+            self.layouts[result] = loop.layout
+            self.layouts[scratch] = SharedLayout(16, width * dtype.bytes, width * dtype.bytes)
+            body[body.index(way.stmt)] = Store(result.load(*loop.vars), way.store.value, at=at)
+            adds = isinstance(way.store, Atomic)
+            copies.append(Copy(result.whole, way.region, scratch=scratch, adds=adds, in_order=way.in_order, at=at))
+        return (replace(loop, body=tuple(body)), *copies)
+
+
+def _guarded(stmt: Stmt) -> tuple[Store | Atomic | None, Expr]:
+    tests = []
+    while isinstance(stmt, If) and len(stmt.then) == 1 and not stmt.otherwise:
+        tests.append(stmt.condition)
+        (stmt,) = stmt.then
+    return (stmt, all_of(tests)) if isinstance(stmt, Store | Atomic) else (None, TRUE)
 
 
 def _holds_accumulator_rows(loop: Parallel) -> bool:
@@ -77,51 +149,24 @@ def _holds_accumulator_rows(loop: Parallel) -> bool:
 
 def _forwarded(loop: Parallel, copy: Stmt | None, kernel: Kernel) -> Parallel | None:
     """The loop storing straight to the tensor, if all it does with a shared tile is to fill it for `copy`."""
-    if not isinstance(copy, Parallel) or len(copy.body) != 1 or not isinstance(move := copy.body[0], Store | Atomic):
+    if not isinstance(copy, Parallel) or len(copy.body) != 1:
         return None
-    target, source = move.target, move.value
-    if not isinstance(source, Load) or (tile := source.buffer).scope is not Scope.SHARED:
+    move, guard = _guarded(copy.body[0])
+    if move is None or not isinstance(source := move.value, Load) or (tile := source.buffer).scope is not Scope.SHARED:
         return None
     fills = [s for s in walk(loop.body) if isinstance(s, Store) and s.target.buffer.root is tile.root]
-    if (
-        len(fills) != 1
-        or fills[0] not in loop.body
-        or fills[0].target.buffer is not tile
-        or tile.root in effects(loop).reads
-    ):
+    if len(fills) != 1 or (fill := fills[0]) not in loop.body or fill.target.buffer is not tile:
         return None
-    swept = box(source, copy)
-    if swept is None or swept != box(fills[0].target, loop) or target.buffer.scope is not Scope.GLOBAL:
+    if (swept := box(source, copy)) is None or swept != box(fill.target, loop) or tile.root in effects(loop).reads:
         return None
-    if not target.buffers.isdisjoint(effects(loop).buffers) or is_live_after(kernel.body, copy, tile.root):
+    others = {buffer.root for buffer in move.target.buffers | guard.buffers}
+    if move.target.buffer.scope is not Scope.GLOBAL or others & effects(loop).buffers:
         return None
-    (store,) = substitute_in(copy.body, dict(zip(copy.vars, loop.vars)))
-    assert isinstance(store, Store | Atomic)
-    return replace(loop, body=tuple(replace(store, value=s.value) if s is fills[0] else s for s in loop.body))
-
-
-def _can_leave(store: Stmt, loop: Parallel, kernel: Kernel, context: Context) -> bool:
-    if not isinstance(store, Store | Atomic) or store.target.buffer.scope is not Scope.GLOBAL:
-        return False
-    if not (store.target.dtype.bits in (16, 32) if isinstance(store, Store) else _is_plain_sum(store)):
-        return False
-    if store.target.dtype.bits == 32 and not KNOBS.get("wide", 1):
-        return False
-    tensor, swept = store.target.buffer.root, box(store.target, loop)
-    if swept is None or swept[1] != (0, 1):
-        return False
-    region = swept[0]
-    reason = tensor_maps.obstacle(region, context, stores=True)
-    users = [s for s in walk(kernel.body) if tensor in effects(map_blocks(s, lambda _: ())).buffers]
-    if isinstance(store, Atomic):
-        alone = all(_is_plain_sum(user) and tensor not in user.value.buffers for user in users)
-    else:
-        alone = len(users) == 1 and tensor not in effects(*users).reads and _moves_on_each_trip(region, kernel)
-    if not alone:
-        reason = f"something else may touch this part of {tensor.name} while the store is under way"
-    if reason:
-        context.remark("store", f"does not use TMA: {reason}", store.at, missed=True)
-    return reason is None
+    if any(buffer.scope is Scope.FRAGMENT for buffer in others) or is_live_after(kernel.body, copy, tile.root):
+        return None
+    moved = substitute_in(copy.body, dict(zip(copy.vars, loop.vars)))
+    direct = transform(moved, lambda s: replace(s, value=fill.value) if isinstance(s, Store | Atomic) else None)
+    return replace(loop, body=tuple(new for stmt in loop.body for new in (direct if stmt is fill else (stmt,))))
 
 
 def _is_plain_sum(stmt: Stmt) -> TypeGuard[Atomic]:
@@ -144,61 +189,6 @@ def _moves_on_each_trip(region: Region, kernel: Kernel) -> bool:
     return False
 
 
-def _divert(loop: Parallel, stores: list[Stmt], layouts: dict[Buffer, Layout | SharedLayout]) -> Block:
-    assert loop.layout is not None
-    tiling, body, copies = Tiling.known(loop.layout), list(loop.body), []
-    for store in stores:
-        assert isinstance(store, Store | Atomic)
-        swept = box(store.target, loop)
-        assert swept is not None
-        name, dtype = store.target.buffer.name, store.target.dtype
-        result = Buffer.of(f"{name}_out", loop.layout.shape, dtype, Scope.FRAGMENT, store.at)
-        width = next(columns for columns in (64, 32, 16) if tiling.span % columns == 0 and columns * dtype.bytes <= 128)
-        panels = tiling.slabs * tiling.span // width
-        kept = panels if result.size_bytes <= ROOMY_BYTES else 2 - panels % 2
-        shape = len(tiling.team) // WARP, kept, 16, width
-        scratch = Buffer.of(f"{name}_panels", shape, dtype, Scope.SHARED, store.at)
-        layouts[result], layouts[scratch] = loop.layout, SharedLayout(16, *[width * dtype.bytes] * 2)
-        body[body.index(store)] = Store(result.load(*loop.vars), store.value, at=store.at)
-        copies.append(Copy(result.whole, swept[0], scratch=scratch, adds=isinstance(store, Atomic), at=store.at))
-    return (replace(loop, body=tuple(body)), *copies)
-
-
-def panel_stores(copy: Copy, layout: Layout, thread: Expr, registers: Buffer) -> Block:
-    """Each warp's instructions for such a copy, given the `registers` that hold its source."""
-    assert copy.scratch is not None
-    tiling, scratch, at = Tiling.known(layout), copy.scratch, copy.at
-    _, kept, _, width = scratch.static_shape
-    row_bytes = width * scratch.dtype.bytes
-    descriptor = tensor_maps.tensor_map(copy.target.buffer, dict(zip(copy.target.axes, (16, width))), row_bytes)
-    warp, lane = (thread - layout.first_thread) // WARP, thread % WARP
-
-    def panel(number: Expr) -> Iterator[Stmt]:
-        first, slot = number * (width // 2), number % kept
-        corner = layout.element(thread // WARP * WARP, first)
-
-        def block_of_16(column: Expr) -> Block:
-            row = scratch.address(warp, slot, lane % 16, column * 16 + lane // 16 * 8)
-            return (StoreMatrix(row, registers.address(first + column * 8), 4, at=at),)
-
-        def pair(n: Expr) -> Block:
-            place = scratch.address(warp, slot, lane // 4 + n % 2 * 8, n // 2 * 8 + lane % 4 * 2)
-            return (VectorMove(place, registers.address(first + n * 2), 8, at=at),)
-
-        where = tensor_maps.coordinates(copy.target.indices(corner))
-        yield from (BulkWait(kept - 1, at=at), WarpBarrier(at=at))
-        if scratch.dtype.bits == 16:
-            yield from repeat("column", width // 16, block_of_16)
-        else:
-            yield from repeat("pair", width // 4, pair)
-        yield from (ProxyFence(at=at), WarpBarrier(at=at))
-        yield from by_one_lane(
-            TensorStore(descriptor, where, scratch.address(warp, slot, 0, 0), copy.adds, at=at), BulkCommit(at=at)
-        )
-
-    return repeat("panel", tiling.slabs * tiling.span // width, panel)
-
-
-def by_one_lane(*block: Stmt) -> Block:
-    chosen = Var("elected", BOOL)
-    return Elect(chosen, at=block[0].at), If(chosen, block, at=block[0].at)
+def _is_aligned(region: Region) -> bool:
+    """Whether two such tiles are apart or the same. Each element is then always the same warp's to store."""
+    return all(start.divisor % extent.high == 0 for start, extent in zip(region.origin, region.extents))
