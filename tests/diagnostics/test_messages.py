@@ -48,7 +48,7 @@ def test_a_fault_of_our_own_says_so_and_leaves_a_reproducer(monkeypatch, tmp_pat
     monkeypatch.setattr(pipeline, "PASSES", (broken,))
     monkeypatch.setattr(interpreter.statements._Compiler, "_store", broken)
     kernel = doubling()
-    with pytest.raises(InternalError, match="a fault in Tilewright, not in your program.*KeyError: 'lost'") as caught:
+    with pytest.raises(InternalError, match=r"a fault in Tilewright, not in your program.*KeyError: 'lost'") as caught:
         kernel.get_kernel_source() if part == "pass" else kernel(np.ones(8, "f4"))
     reproducer = Path(re.search(r"with the file (\S+)", str(caught.value))[1]).read_text()
     assert "in broken" in reproducer and "def double(x)" in reproducer

@@ -265,3 +265,22 @@ def test_a_block_may_spin_on_a_later_one(run):
     x = np.array([0, 0, 0, 0, 1], "i4")
     run(relay, x.copy(), x)
     assert x.tolist() == [16, 8, 4, 2, 1]
+
+
+@pytest.mark.parametrize("border", [32, 96])
+def test_a_barrier_in_a_role_waits_for_that_role_alone(run, border):
+    @T.prim_func
+    def kernel(x: T.Tensor((160,), "int32"), y: T.Tensor((160,), "int32")):
+        with T.Kernel(1, threads=160):
+            thread = T.get_thread_binding()
+            if thread >= border:
+                for _ in T.serial(2):
+                    x[thread] += thread
+                    T.sync_threads()
+                    y[thread] = x[159 + border - thread]
+                    T.sync_threads()
+            T.sync_threads()
+
+    x, y = np.zeros((2, 160), "i4")
+    run(kernel, x, y)
+    np.testing.assert_array_equal(y[border:], 2 * np.arange(border, 160)[::-1])

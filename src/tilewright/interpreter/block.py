@@ -42,7 +42,7 @@ class Block:
         self.barriers: dict[int, NamedBarrier] = {}
         self.mbarriers: dict[tuple[Storage, int], Mbarrier] = {}
         self.queues: dict[Queue, Groups] = {}
-        self._meetings: dict[Stmt, Meeting] = {}
+        self._meetings: dict[Stmt | range, Meeting] = {}
         self.done_once: dict[Stmt, tuple[int, ...]] = {}
         """Where in the program each block-uniform update last happened."""
         self.spare_registers = 0
@@ -108,12 +108,13 @@ class Block:
         for barrier in self.barriers.values():
             barrier.try_to_open()
 
-    def meeting(self, stmt: Stmt) -> Meeting:
-        if stmt not in self._meetings or self._meetings[stmt].over:
-            self._meetings[stmt] = Meeting()
-        return self._meetings[stmt]
+    def meeting(self, place: Stmt | range) -> Meeting:
+        """At a collective statement, or at the barrier of a team."""
+        if place not in self._meetings or self._meetings[place].over:
+            self._meetings[place] = Meeting()
+        return self._meetings[place]
 
-    def meet(self, lanes: Threads, meeting: Meeting) -> Wait:
+    def meet(self, lanes: Threads, meeting: Meeting, what: str = "this tile operation") -> Wait:
         """Waits for the team's other segments."""
         team = lanes.team
         meeting.arrived.append(lanes)
@@ -122,7 +123,7 @@ class Block:
             return [other for other in self.segments if other not in meeting.arrived and other.live_in(team).any()]
 
         def reason() -> str:
-            return f"for {', '.join(other.name() for other in missing())} to reach this tile operation too"
+            return f"for {', '.join(other.name() for other in missing())} to reach {what} too"
 
         return Wait(lambda: meeting.over or not missing(), reason)
 

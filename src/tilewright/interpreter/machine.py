@@ -377,6 +377,8 @@ class Threads(Lanes):
 
     def barrier(self, number: Expr, threads: Expr | None, waits: bool = True) -> list[Wait]:
         block, found = self.block, []
+        if threads is None and not self.run.lowered and len(self.team) < block.kernel.threads:
+            return [self._team_barrier()]
         for (which, count), arriving in self.cases(self.value(number), self.value(threads) if threads else 0):
             if not 0 <= which < NAMED_BARRIERS:
                 raise ExecutionError(f"barriers are numbered from 0 to {NAMED_BARRIERS - 1}, not {which}")
@@ -390,6 +392,15 @@ class Threads(Lanes):
                 block.barriers[which] = NamedBarrier(block, which)
             found.append(block.barriers[which].arrive(arriving, count if threads else None, waits, self.at))
         return found
+
+    def _team_barrier(self) -> Wait:
+        """As written, a role's barrier waits for that role's threads, as lowering will make it do."""
+        if (skipping := without(settle(self.live_in(self.team)), self.mask)) is not False:
+            names = name_threads(compress(skipping, self.threads)[0])
+            raise divergent_barrier(f"in {self.block}, it is skipped by {names}")
+        wait = self.block.meet(self, meeting := self.block.meeting(self.team), "a barrier")
+        meeting.over = wait.ready()
+        return wait
 
     def warp_barrier(self, lanes: Any) -> None:
         if self.block.clocks:
