@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import isqrt
 
-from tilewright.ir.arithmetic import ONE, all_of, apply, cast, equal, less, negate, select
+from tilewright.ir.arithmetic import ONE, ZERO, all_of, apply, cast, equal, less, negate, select
 from tilewright.ir.buffers import Buffer, Region, Scope, is_static
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Element, Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
-from tilewright.ir.statements import Block, Continue, For, If, Loop, Stmt, Store
+from tilewright.ir.statements import Block, Break, Continue, For, If, Loop, Stmt, Store
 from tilewright.ir.tiles import Copy, Parallel, Reduce, Scan, assign, elementwise, identity, parallel
 from tilewright.ir.traverse import branch, buffers_in, contains, map_elements, substitute_in, transform
 from tilewright.passes.coalescing import elements
@@ -30,6 +30,8 @@ def expand_tiles(kernel: Kernel, context: Context) -> Kernel:
             return _copy(stmt)
         if isinstance(stmt, Reduce):
             return _reduce(stmt)
+        if isinstance(stmt, For) and (stmt.extent, stmt.stages) == (ONE, 0) and not contains((stmt,), Break, Continue):
+            return substitute_in(stmt.body, {stmt.var: ZERO})
         return _scan(stmt) if isinstance(stmt, Scan) else None
 
     return replace(kernel, body=transform(kernel.body, rule))

@@ -1,0 +1,82 @@
+"""Each transformation of a loop with two products, on wordings that do and do not allow it."""
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+from tests.support.modes import ON_GPU, SIMULATED, modes
+from tests.support.remarks import said
+
+DIM, KEYS = 32, 32
+
+
+@tilewright.jit(pass_configs={tilewright.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+def attend(rows, tiles, wording):
+    seq = rows * tiles
+
+    @T.prim_func
+    def attend(
+        Q: T.Tensor((seq, DIM), "float16"),
+        K: T.Tensor((seq, DIM), "float16"),
+        V: T.Tensor((seq, DIM), "float16"),
+        Out: T.Tensor((seq, DIM), "float32"),
+    ):
+        with T.Kernel(tiles, threads=2 * rows) as bx:
+            q = T.alloc_shared((rows, DIM), "float16")
+            k, v = T.alloc_shared((KEYS, DIM), "float16"), T.alloc_shared((KEYS, DIM), "float16")
+            scores, acc = T.alloc_fragment((rows, KEYS), "float32"), T.alloc_fragment((rows, DIM), "float32")
+            weights = (T.alloc_shared if wording == "weights in shared" else T.alloc_fragment)((rows, KEYS), "float16")
+            part, total = T.alloc_fragment((rows,), "float32"), T.alloc_fragment((rows,), "float32")
+            T.copy(Q[bx * rows, 0], q)
+            T.clear(acc)
+            T.fill(total, 1)
+            for step in T.Pipelined((bx + 1) * rows // KEYS, num_stages=1):
+                T.copy(K[step * KEYS, 0], k)
+                T.copy(V[step * KEYS, 0], v)
+                for i, j in T.Parallel(rows, KEYS):
+                    scores[i, j] = T.if_then_else(step * KEYS + j <= bx * rows + i, 0, -T.infinity("float32"))
+                T.gemm(q, k, scores, transpose_B=True)
+                for i, j in T.Parallel(rows, KEYS):
+                    scores[i, j] = T.exp2(scores[i, j] / 16)
+                T.copy(scores, weights)
+                if wording == "sum last":
+                    T.gemm(weights, v, acc)
+                T.reduce_sum(scores, part, dim=1)
+                for i in T.Parallel(rows):
+                    total[i] = T.max(total[i], 0) + part[i] if wording == "sum is read" else total[i] + part[i]
+                if wording != "sum last":
+                    T.gemm(weights, v, acc)
+            for i, j in T.Parallel(rows, DIM):
+                Out[bx * rows + i, j] = acc[i, j] / total[i]
+
+    return attend
+
+
+LAGS, TURNS, PARTIAL = "lags one trip", "take turns", "stays partial"
+ALWAYS = ["is skipped on the trips", "folded into the product", "most trips go first", "from a counter"]
+CASES = {
+    "plain": (128, 3, [LAGS, PARTIAL]),
+    "sum last": (64, 6, [LAGS, PARTIAL]),
+    "sum is read": (64, 2, [LAGS]),
+    "weights in shared": (128, 2, [TURNS, PARTIAL]),
+    "three consumers": (192, 2, [LAGS, TURNS, PARTIAL]),
+}
+
+
+@pytest.mark.parametrize("wording", CASES)
+def test_what_is_done(wording):
+    rows, tiles, done = CASES[wording]
+    remarks = said(attend(rows, tiles, wording))
+    assert [text for text in (*ALWAYS, LAGS, TURNS, PARTIAL) if text in remarks] == ALWAYS + done
+
+
+@modes(SIMULATED[1], *ON_GPU)
+@pytest.mark.parametrize("wording", CASES)
+def test_the_answer(numbers, mode, wording):
+    rows, tiles, _ = CASES[wording]
+    q, k, v = (numbers("float16", rows * tiles, DIM) for _ in "qkv")
+    out = np.full(q.shape, np.nan, "f4")
+    mode.run(attend(rows, tiles, wording), q, k, v, out)
+    weights = np.tril(np.exp2(q.astype("f8") @ k.T.astype("f8") / 16))
+    np.testing.assert_allclose(out, weights @ v / (1 + weights.sum(1, keepdims=True)), atol=3e-3)

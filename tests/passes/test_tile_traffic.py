@@ -1,0 +1,101 @@
+"""How tiles reach and leave a product."""
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+from tests.support.modes import ON_GPU, SIMULATED, modes
+from tests.support.remarks import said
+
+M, N, K, TILE = 200, 64, 96, 64
+on_hopper = modes(SIMULATED[1], ON_GPU[0])
+
+
+@tilewright.jit
+def product(load="copy", store="copy", dtype="float16", columns=N):
+    @T.prim_func
+    def product(
+        A: T.Tensor((M, K), "float16"),
+        B: T.Tensor((N, K), "float16"),
+        C: T.StridedTensor((M, columns), (N, 1), dtype),
+        flags: T.Tensor((4,), "int32"),
+    ):
+        with T.Kernel(1 if store == "in a loop" else T.ceildiv(M, TILE), threads=128) as bx:
+            a, b = T.alloc_shared((TILE, 32), "float16"), T.alloc_shared((N, 32), "float16")
+            acc, staged = T.alloc_fragment((TILE, N), "float32"), T.alloc_shared((TILE, N), dtype)
+            wanted = T.alloc_fragment((4,), "int32")
+            T.copy(flags, wanted)
+            for turn in T.serial(8 if store == "in a loop" else 1):
+                row = (bx + turn % 4) * TILE
+                T.clear(acc)
+                for k in T.Pipelined(K // 32, num_stages=1):
+                    if load != "flagged" or wanted[k] != 0:
+                        if load == "loop":
+                            for i, j in T.Parallel(TILE, 32):
+                                a[i, j] = T.if_then_else(row + i < M, A[row + i, k * 32 + j], 0)
+                        elif load == "masked loop":
+                            for i, j in T.Parallel(TILE, 32):
+                                a[i, j] = T.if_then_else(row + i < flags[3], A[row + i, k * 32 + j], 0)
+                        elif load == "branches" and k == 1:
+                            T.copy(A[row, 0], a)
+                        else:
+                            T.copy(A[row, k * 32], a)
+                        T.copy(B[0, k * 32], b)
+                        T.gemm(a, b, acc, transpose_B=True)
+                if store == "masked":
+                    T.copy(acc, staged)
+                    for i, j in T.Parallel(TILE, N):
+                        if row + i < flags[3]:
+                            C[row + i, j] = staged[i, j]
+                elif store == "shifted":
+                    T.copy(acc, C[row - flags[0], 0])
+                elif store == "atomic":
+                    T.atomic_add(C[row : row + TILE, :], acc)
+                else:
+                    for i, j in T.Parallel(TILE, N):
+                        C[row + i, j] = acc[i, j] + turn
+
+    return product
+
+
+def run(mode, numbers, columns=N, dtype="float16", **wording):
+    a, b, c = numbers("float16", M, K), numbers("float16", N, K), np.full((M, N), 7, dtype)
+    kernel = product(dtype=dtype, columns=columns, **wording)
+    mode.run(kernel, a, b, c[:, :columns], np.array([3, 0, 1, 150], "i4"))
+    return a.astype("f8"), b.T.astype("f8"), c, said(kernel)
+
+
+@on_hopper
+@pytest.mark.parametrize("load", ["copy", "loop", "masked loop", "branches", "flagged"])
+def test_loads(mode, numbers, load):
+    a, b, c, remarks = run(mode, numbers, load=load)
+    if load in ("branches", "flagged"):
+        a[:, 32:64] = a[:, :32] * (load == "branches")
+    a[150:] *= load != "masked loop"
+    np.testing.assert_array_equal(c, a @ b)
+    assert ("a has 1 stages, filled by a producer" in remarks) == (load != "masked loop")
+    assert ("spare shared memory gives a, b 3 stages" in remarks) == (load != "masked loop")
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("store", ["copy", "masked", "shifted", "atomic", "in a loop"])
+def test_stores(mode, numbers, store, dtype):
+    a, b, c, remarks = run(mode, numbers, store=store, dtype=dtype)
+    rows, whole = np.arange(M)[:, None], a @ b
+    wanted = {
+        "masked": np.where(rows < 150, whole, 7),
+        "shifted": np.vstack([whole[3:], np.zeros((3, N))]),
+        "atomic": whole + 7,
+        "in a loop": whole + 4 + rows // TILE,
+    }
+    np.testing.assert_array_equal(c, wanted.get(store, whole))
+    assert "leaves through TMA" in remarks
+
+
+@on_hopper
+def test_a_row_that_ends_inside_16_bytes_keeps_what_lies_beyond_it(mode, numbers):
+    a, b, c, remarks = run(mode, numbers, columns=59)
+    np.testing.assert_array_equal(c, np.where(np.arange(N) < 59, a @ b, 7))
+    assert "would overwrite whole" in remarks
