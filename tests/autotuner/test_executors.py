@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -54,17 +55,23 @@ def test_a_sweep_on_a_dask_cluster_outlives_a_worker(fake_driver, tmp_path, monk
     distributed = pytest.importorskip("distributed")
     grave = tmp_path / "died"
 
-    def die_while_compiling():
+    def doom_the_first_to_compile():
         from tilewright import codegen
 
-        codegen.generate = lambda *_: grave.touch() or os._exit(1)
+        def generate(*args, real=codegen.generate, **options):
+            with suppress(FileExistsError):
+                grave.mkdir()
+                os._exit(1)
+            return real(*args, **options)
+
+        codegen.generate = generate
 
     # Like other machines, the workers have a cache of their own and no GPU.
     elsewhere = {"TILEWRIGHT_CACHE_DIR": str(tmp_path / "theirs"), "TILEWRIGHT_DRIVER": ""}
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     options |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
     with distributed.LocalCluster(env=elsewhere, **options) as cluster, distributed.Client(cluster) as client:
-        client.run(die_while_compiling, workers=sorted(client.nthreads())[:1])
+        client.run(doom_the_first_to_compile)
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
         monkeypatch.setattr("tilewright.codegen.generate", lambda *_: 1 / 0)
         gpu = fake_driver()
