@@ -19,7 +19,6 @@ from tilewright.cuda.records import dotted
 from tilewright.diagnostics import ToolchainError
 
 CUBIN, LTO_IR = 1, 3
-_UNKNOWN_OPTION = 1
 
 
 class LinkError(CompileError):
@@ -65,15 +64,21 @@ class JitLink:
         handle, array = c_void_p(), (c_char_p * len(words))(*map(os.fsencode, words))
         return self._symbol("Create")(byref(handle), len(words), array), handle
 
+    @functools.cached_property
+    def _without_cache(self) -> list[str]:
+        """With its cache on, it may start the driver, as NVRTC does. Old releases have no cache, and no such option."""
+        status, handle = self._create(["-arch=sm_80", "-no-cache"])
+        if not status:
+            self._symbol("Destroy")(byref(handle))
+        return [] if status else ["-no-cache"]
+
     def link(self, inputs: Sequence[Input], arch: Architecture, *, ptx: bool = False) -> tuple[bytes, str]:
         """The cubin or the PTX, and the log."""
         words = [f"-arch={arch}", *["-ptx"] * ptx]
         words += ["-lto", "-Xptxas=-v", "-verbose"] * any(part.kind == LTO_IR for part in inputs)
-        # With its cache on, it starts the driver, as NVRTC does. Old releases have neither the cache nor the option.
-        status, handle = self._create([*words, "-no-cache"])
-        if status == _UNKNOWN_OPTION:
-            self._symbol("Destroy")(byref(handle))
-            status, handle = self._create(words)
+        status, handle = self._create([*words, *self._without_cache])
+        if status:  # and the handle is left alone, since 12.4 crashes in destroying it
+            raise LinkError(f"nvJitLink {dotted(self.version)} refused {' '.join(words)} with error {status}")
         try:
             for kind, name, data in inputs:
                 status = status or self._symbol("AddData")(handle, kind, data, c_size_t(len(data)), os.fsencode(name))
