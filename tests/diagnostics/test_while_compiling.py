@@ -162,3 +162,20 @@ def test_an_index_that_leaves_a_shared_buffer(warned, shift, worst):
     make(guarded=True)
     with warned(rf"index 0 of tile reaches {worst}, but this shared buffer has shape \[32\]"):
         make(guarded=False)
+
+
+def test_a_barrier_for_a_range_of_threads_that_is_no_role(warned):
+    def make(copies):
+        @T.prim_func
+        def kernel(x: Row, y: Row):
+            with T.Kernel(1, threads=128):
+                if T.get_thread_binding() < 64:
+                    if copies:
+                        T.copy(x, y)
+                    T.sync_threads()  # here
+
+        return tilewright.compile(kernel)
+
+    make(copies=True)
+    with warned("control that differs between threads, so it waits only for threads 0 to 63"):
+        make(copies=False)

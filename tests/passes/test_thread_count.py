@@ -18,9 +18,8 @@ def double(blocks, tells):
                 x[block, i] *= 2
             if tells == "atomic":
                 T.atomic_add(count[0], 1)
-            elif tells == "index":
-                if T.get_thread_binding() == 100:
-                    count[0] = 1
+            elif tells == "index" and T.get_thread_binding() == 100:
+                count[0] = 1
 
     return double
 

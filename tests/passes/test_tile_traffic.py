@@ -74,8 +74,8 @@ def test_loads(mode, numbers, load):
         a[:, 32:64] = a[:, :32] * (load == "branches")
     a[150:] *= load != "masked loop"
     np.testing.assert_array_equal(c, a @ b)
-    assert ("a has 1 stages, filled by a producer" in remarks) == (load != "masked loop")
-    assert ("spare shared memory gives a, b 3 stages" in remarks) == (load != "masked loop")
+    assert ("a has 1 stage, filled by a producer" in remarks) == (load != "masked loop")
+    assert ("spare shared memory raises the stages of a, b to 3" in remarks) == (load != "masked loop")
 
 
 @on_hopper

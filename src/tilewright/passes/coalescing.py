@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 
 from tilewright.ir.arithmetic import ONE, ceildiv, less, maximum, nodes, product, substitute
 from tilewright.ir.buffers import Scope, unflatten
@@ -17,6 +17,8 @@ from tilewright.isa.base import WARP
 from tilewright.layout import Digit, Layout
 from tilewright.passes.context import VECTOR_BYTES, Context
 from tilewright.passes.rewriting import rewrite
+
+WIDEST_RUN = 32
 
 
 def elements(block: Block, *scopes: Scope) -> list[Element]:
@@ -53,6 +55,17 @@ def vector_width(accesses: Sequence[Element]) -> int:
     """Elements in one full vector of the narrowest type, as long as the widest needs no more than two."""
     bits = [access.buffer.dtype.bits for access in accesses]
     return min(8 * VECTOR_BYTES // min(bits), 16 * VECTOR_BYTES // max(bits)) if bits else 1
+
+
+def aligned_width(loops: Sequence[Parallel], axis: int, context: Context) -> int:
+    """The longest run that some tensor can serve in one access. Longer ones would only pull neighbouring lanes apart."""
+    widths = []
+    for loop in loops:
+        for access in (a for a in contiguous_accesses(loop, axis) if a.buffer.scope is Scope.GLOBAL):
+            start, bits = access.buffer.offset(access.args) - loop.vars[axis], access.dtype.bits
+            size = gcd(context.informed(start).divisor * bits, 8 * context.alignment_bytes(access.buffer))
+            widths.append(WIDEST_RUN if size == 8 * VECTOR_BYTES else max(size // bits, 8 // bits, 1))
+    return max(widths, default=WIDEST_RUN)
 
 
 def _factorings(count: int, parts: int) -> Iterator[tuple[int, ...]]:
@@ -111,7 +124,8 @@ def spread_free_loops(kernel: Kernel, context: Context) -> Kernel:
         indices = [loop.vars[axis] for axis in reversed(order)]
         extents: list[Expr] = [maximum(loop.extents[axis], 0) for axis in reversed(order)] or [ONE]
         accesses = contiguous_accesses(loop, order[0]) if order else []
-        width, length = vector_width(accesses), extents[-1]
+        width = min(vector_width(accesses), aligned_width([loop], order[0], context)) if order else 1
+        length = extents[-1]
         # Narrower vectors keep more threads busy, but packed elements that share a byte should share a thread.
         least = 2 if any(access.buffer.dtype.bits < 8 for access in accesses) else 1
         while width > least and (product(extents).high < width * len(team) or length.high < width):

@@ -20,7 +20,14 @@ from tilewright.ir.traverse import buffer_of, buffers_in, effects, find, read_by
 from tilewright.isa.atomics import Atomic
 from tilewright.layout import Layout
 from tilewright.passes.bare_fragments import encloses, teams_using
-from tilewright.passes.coalescing import axes_by_contiguity, contiguous_accesses, elements, tiled_layout, vector_width
+from tilewright.passes.coalescing import (
+    aligned_width,
+    axes_by_contiguity,
+    contiguous_accesses,
+    elements,
+    tiled_layout,
+    vector_width,
+)
 from tilewright.passes.context import VECTOR_BYTES, Context, statements
 from tilewright.passes.holding import Access
 from tilewright.passes.liveness import overwrites
@@ -29,7 +36,7 @@ from tilewright.passes.rewriting import rewrite
 
 
 def infer_layouts(kernel: Kernel, context: Context) -> Kernel:
-    inference = _Inference(kernel)
+    inference = _Inference(kernel, context)
     inference.solve()
     # A reducer's partial results cannot pass through shared memory, so one in conflict is held whole by everyone.
     if torn := inference.torn_reducers():
@@ -39,7 +46,7 @@ def infer_layouts(kernel: Kernel, context: Context) -> Kernel:
     def rule(stmt: Stmt, team: range) -> Block | None:
         if isinstance(stmt, Reduce | Combine):
             return (with_scratch(stmt, inference.fragments),)
-        return inference.settle(stmt, context) if isinstance(stmt, Parallel) else None
+        return inference.settle(stmt) if isinstance(stmt, Parallel) else None
 
     return replace(rewrite(kernel, rule), layouts={**kernel.layouts, **inference.fragments})
 
@@ -73,7 +80,8 @@ def _walked_axes(accesses: list[Access]) -> dict[Parallel | Buffer, set[int]]:
 
 
 class _Inference:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self._context = context
         self.fragments = {b: layout for b, layout in kernel.layouts.items() if isinstance(layout, Layout)}
         self.homes = {buffer: teams[0] for buffer, teams in teams_using(kernel).items()}
         self._all = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.FRAGMENT]
@@ -168,12 +176,11 @@ class _Inference:
         team = min((self.homes[a.buffer] for a in accesses), key=len)
         team = team if encloses(self._teams[loop], team) else self._teams[loop]
         order = axes_by_contiguity(loop)
-        memory = contiguous_accesses(loop, order[0]) if order else []
         # The loops that share these fragments will inherit the layout, so their memory counts too.
-        for user in {user.loop: None for access in accesses for user in self._users[access.buffer]}:
-            if user.extents == loop.extents and user is not loop and order:
-                memory += contiguous_accesses(user, order[0])
-        width = vector_width(memory)
+        users = {user.loop: None for access in accesses for user in self._users[access.buffer]}
+        alike = [user for user in users if user.extents == loop.extents and order]
+        memory = [element for user in alike for element in contiguous_accesses(user, order[0])]
+        width = min(vector_width(memory), aligned_width(alike, order[0], self._context)) if order else 1
         coalesced = tiled_layout(constants(loop.extents), team, order, width, self._whole_axes(loop))
         if walked := self._walked[loop]:  # a thread that holds all of such an axis needs no shared memory to walk it
             whole = tiled_layout(constants(loop.extents), team, order, width, self._whole_axes(loop) | walked)
@@ -198,7 +205,7 @@ class _Inference:
         updates = (access for accesses in self._accesses.values() for access in accesses if access.is_partial)
         return [a.buffer for a in updates if not a.is_held(self._loops[a.loop], self.fragments[a.buffer])]
 
-    def settle(self, loop: Parallel, context: Context) -> Block:
+    def settle(self, loop: Parallel) -> Block:
         """The loop with its layout, between the copies that its conflicts need."""
         layout = self._loops.get(loop)
         if layout is not None:
@@ -214,7 +221,7 @@ class _Inference:
         mirrors = {b: replace(b, name=f"{b.name}_shared", scope=Scope.SHARED, reduction=None) for b in conflicts}
         for buffer in conflicts:
             message = f"{buffer.name} passes through shared memory: this loop's threads do not hold what they use of it"
-            context.remark("layout", message, loop.at, missed=True)
+            self._context.remark("layout", message, loop.at, missed=True)
         before = [self._mirror(b, mirror, b, loop) for b, mirror in mirrors.items() if not overwrites(loop, b)]
         after = [self._mirror(mirror, b, b, loop) for b, mirror in mirrors.items() if b in effects(loop).writes]
         return (*before, replace(loop, body=replace_buffers(loop.body, mirrors), layout=layout), *after)

@@ -71,11 +71,9 @@ def _masks(block: Block) -> Iterator[tuple[Expr, Expr]]:
                 elif otherwise is Const(0, node.dtype) and not isinstance(chosen, Const):
                     yield condition, TRUE
         if isinstance(stmt, If):
-            then, otherwise = (
-                any(isinstance(s, Store) and _hides(s.value) for s in b) for b in (stmt.then, stmt.otherwise)
-            )
-            if then != otherwise:
-                yield stmt.condition, FALSE if then else TRUE
+            hiding = [any(isinstance(s, Store) and _hides(s.value) for s in b) for b in (stmt.then, stmt.otherwise)]
+            if hiding[0] != hiding[1]:
+                yield stmt.condition, FALSE if hiding[0] else TRUE
 
 
 def _drop_idle(stmt: Stmt) -> Block | None:

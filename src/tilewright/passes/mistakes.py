@@ -18,7 +18,7 @@ from tilewright.ir.expr import Const, Element, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel, Options
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Role, Stmt, Store
 from tilewright.ir.tiles import Copy, Gemm, Parallel, Reduce, Scan
-from tilewright.ir.traverse import bound_by, buffer_of, contains, effects, expressions, find
+from tilewright.ir.traverse import bound_by, buffer_of, contains, effects, expressions, find, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.sync import Barrier, ThreadExit
 from tilewright.passes.enumeration import tables
@@ -87,6 +87,8 @@ class _Reader:
     def _check(self, stmt: Stmt, place: _Place) -> None:
         if isinstance(stmt, If | For):
             self._check_barriers(stmt)
+        elif isinstance(stmt, Role):
+            self._check_role(stmt)
         if not isinstance(stmt, Let | Store | Atomic | Copy | Gemm | Reduce | Scan):
             return
         loads = list(_certain_loads(stmt))
@@ -171,6 +173,18 @@ class _Reader:
             {var for index in indices for var in index.variables} - self._counters - {*self._kernel.block_indices}
         )
         return not any(index.buffers for index in indices) and self._sources.keys().isdisjoint(variables)
+
+    def _check_role(self, role: Role) -> None:
+        """A role that does tile work or waits in other ways was meant as one, and its barriers as its own."""
+        barriers = [stmt for stmt in find(role.body, Barrier) if stmt.threads is None]
+        others = (stmt for stmt in walk(role.body) if stmt not in barriers)
+        if barriers and not any(stmt.collective or getattr(stmt, "waits", False) for stmt in others):
+            warn(
+                "this barrier is under control that differs between threads, so it waits only for threads "
+                f"{role.threads.start} to {role.threads.stop - 1}",
+                barriers[0].at,
+                "move it out of the branch, or give it a number and a count, as in T.sync_threads(1, 64)",
+            )
 
     def _check_barriers(self, stmt: If | For) -> None:
         thread, control = self._kernel.thread, self._spelt_out(expressions(stmt)[0])

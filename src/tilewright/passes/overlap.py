@@ -42,9 +42,7 @@ def overlap_products(kernel: Kernel, context: Context) -> Kernel:
                 yield loop
                 continue
             runs = TRUE if context.informed(loop.extent).low > 0 else less(0, loop.extent)
-            parts = (
-                _rotated(kernel, loop, context) if context.allows(Tactic.OVERLAP) and KNOBS.get("overlap", 1) else None
-            )
+            parts = _rotated(kernel, loop, context) if context.allows(Tactic.OVERLAP) else None
             steady, ending = parts or _with_product_in_flight(kernel, loop, context)
             yield from branch(runs, steady) if ending else steady
             # Slots that the ending does not need are given back first, so that the next tile's loads can start.
@@ -119,7 +117,9 @@ def _with_product_in_flight(kernel: Kernel, loop: For, context: Context) -> tupl
     work = [stmt for stmt in loop.body if not _ring(stmt)]
     releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
     match work:
-        case [Gemm(unit="wgmma") as gemm] if kernel.threads == WARPGROUP and gemm.a.buffer.scope is Scope.SHARED:
+        case [Gemm(unit="wgmma") as gemm] if (
+            KNOBS.get("fly", kernel.threads == WARPGROUP) and gemm.a.buffer.scope is Scope.SHARED
+        ):
             if releases and all(release.ring.depth > 2 for release in releases):
                 context.remark("overlap", "each product is issued before the previous one has ended", gemm.at)
                 flying = replace(gemm, asynchronous=True)

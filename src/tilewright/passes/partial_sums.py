@@ -20,7 +20,7 @@ from tilewright.ir.statements import Block, For, Role, Stmt, Store
 from tilewright.ir.tiles import Combine, Parallel, Reduce
 from tilewright.ir.traverse import contains, effects, expressions, find, map_blocks, transform, walk
 from tilewright.layout import Layout
-from tilewright.passes.context import KNOBS, Context
+from tilewright.passes.context import Context
 from tilewright.passes.liveness import Fate, fate, is_live_after
 from tilewright.passes.reductions import Exchange, with_scratch
 from tilewright.passes.rewriting import rewrite
@@ -28,7 +28,7 @@ from tilewright.passes.uniformity import Uniformity
 
 
 def defer_sums(kernel: Kernel, context: Context) -> Kernel:
-    if not KNOBS.get("defer", 1) or not contains(kernel.body, Reduce):
+    if not contains(kernel.body, Reduce):
         return kernel
     uniformity = Uniformity(kernel)
     layouts = {buffer: layout for buffer, layout in kernel.layouts.items() if isinstance(layout, Layout)}
@@ -50,7 +50,7 @@ def defer_sums(kernel: Kernel, context: Context) -> Kernel:
         kept = [buffer for buffer in ordered if is_live_after(kernel.body, loop, buffer)]
         before = [Combine(buffer, operator="add", undo=True, at=loop.at) for buffer in dict.fromkeys(carried + kept)]
         after = [with_scratch(Combine(buffer, operator="add", at=loop.at), layouts) for buffer in kept]
-        body = transform(loop.body, lambda s: replace(s, partial=True, scratch=None) if s in deferred else None)  # type: ignore[call-arg]
+        body = transform(loop.body, lambda s: replace(s, partial=True, scratch=None) if s in deferred else None)
         return (*before, replace(loop, body=body), *after)
 
     return rewrite(kernel, rule)

@@ -58,7 +58,8 @@ def plan_rings(kernel: Kernel, context: Context) -> Kernel:
         chosen = [load for load in loads if load.depth > 1 and _can_lead(load)]
     by = "a producer warp and TMA" if across_roles else "running its load trips ahead"
     for load in chosen:
-        context.remark("pipeline", f"{load.tile.name} has {load.depth} stages, filled by {by}", load.stmt.at)
+        stages = f"{load.depth} stage{'s' * (load.depth > 1)}"
+        context.remark("pipeline", f"{load.tile.name} has {stages}, filled by {by}", load.stmt.at)
     for loop in find(kernel.body, For):
         shares = any(buffer.scope is Scope.SHARED for buffer in effects(loop).writes)
         if loop.stages > 1 and shares and not any(load.loop is loop for load in chosen):
@@ -149,7 +150,7 @@ def _can_lead(load: _Load) -> bool:
 def _for_producer(kernel: Kernel, loads: list[_Load], context: Context) -> list[_Load]:
     """The loads that a producer role should take, or none if the kernel is better off without one."""
     wanted = context.options.warp_specialization and context.allows(Tactic.SPECIALIZATION) and context.has("tma")
-    if not wanted or not contains(kernel.body, Gemm):
+    if not wanted or not contains(kernel.body, Gemm) or KNOBS.get("nows"):
         return []
     if reason := _role_obstacle(kernel):
         context.remark("pipeline", f"there is no producer warp: {reason}", kernel.at, missed=True)

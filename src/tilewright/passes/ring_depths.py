@@ -13,7 +13,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
 from tilewright.ir.statements import Block, For, If, Stmt
 from tilewright.ir.traverse import children, find, transform
-from tilewright.passes.context import KNOBS, Context
+from tilewright.passes.context import Context
 from tilewright.passes.pack_shared import pack_shared
 from tilewright.passes.register_budget import resident_blocks, shared_bytes_for
 from tilewright.passes.slots import has_producer
@@ -37,15 +37,15 @@ def deepen_rings(kernel: Kernel, context: Context) -> Kernel:
             continue
         size = sum(-(-buffer.size_bytes // 1024) * 1024 for ring in rings for buffer in ring.buffers)
         depth = rings[0].depth
-        if loop.stages and KNOBS.get("stages", 1):
+        if loop.stages:
             wanted = min(max(ENOUGH_IN_FLIGHT_BYTES // (size * blocks), 2), MOST_STAGES, loop.extent.high)
         else:
-            wanted = 2 if loop.kind == "tiles" and loop.extent.high > 1 and KNOBS.get("deepen", 1) else 1
+            wanted = 2 if loop.kind == "tiles" and loop.extent.high > 1 else 1
         if (extra := min(wanted - depth, room // size)) > 0:
             room -= extra * size
             depths |= dict.fromkeys(rings, depth + extra)
             names = ", ".join(buffer.name for ring in rings for buffer in ring.buffers)
-            context.remark("pipeline", f"spare shared memory gives {names} {depth + extra} stages", loop.at)
+            context.remark("pipeline", f"spare shared memory raises the stages of {names} to {depth + extra}", loop.at)
     return _with_depths(kernel, depths) if depths else kernel
 
 

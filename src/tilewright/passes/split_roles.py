@@ -141,11 +141,11 @@ class _Splitter:
         for copy in find(in_slot(fill.body, self._stacks[fill.ring], slot), Copy):
             plan = boxes(copy, self.layouts, self._context)
             assert isinstance(plan, Boxes), plan
-            plans.append(plan)
+            plans.append((plan, copy.at))
         yield from acquire
-        yield MbarrierExpect(full, Const(sum(plan.size_bytes for plan in plans)), arrive=True, at=fill.at)
-        for plan in plans:
-            yield from plan.issue(partial(TensorLoad, barrier=full, at=fill.at))
+        yield MbarrierExpect(full, Const(sum(plan.size_bytes for plan, _ in plans)), arrive=True, at=fill.at)
+        for plan, at in plans:
+            yield from plan.issue(partial(TensorLoad, barrier=full, at=at))
 
     def consumer(self, block: Block, slots: dict[Ring, Expr]) -> Block:
         slots, result = dict(slots), list[Stmt]()

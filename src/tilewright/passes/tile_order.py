@@ -21,7 +21,7 @@ from tilewright.ir.rings import Produce
 from tilewright.ir.statements import For, If, Let, Store
 from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import buffers_in, contains, effects, expressions, find, walk
-from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.independence import blocks_are_independent
 from tilewright.passes.slots import has_producer
 
@@ -52,7 +52,7 @@ def order_tiles(kernel: Kernel, context: Context) -> Kernel:
 
     context.used.add(Tactic.PERSISTENCE)
     # Where arithmetic lies between products, multiprocessors keep different paces even on equal tiles.
-    draws = bool(uneven) or any(len(find(loop.body, Gemm)) > 1 for loop in loops) or bool(KNOBS.get("tickets"))
+    draws = bool(uneven) or any(len(find(loop.body, Gemm)) > 1 for loop in loops)
     how = "draw their tiles from a counter" if draws else "take several tiles each"
     context.remark("schedule", f"blocks are persistent, and {how}", kernel.at)
     resident = SM_COUNT * BLOCKS_PER_SM

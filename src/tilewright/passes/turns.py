@@ -20,14 +20,14 @@ from tilewright.ir.traverse import branch, find
 from tilewright.isa.base import WARPGROUP
 from tilewright.isa.mbarrier import MbarrierWait
 from tilewright.isa.sync import Barrier, BarrierArrive
-from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.rewriting import rewrite_blocks, team_thread
 
 
 def take_turns(kernel: Kernel, consumers: Role, context: Context) -> Role:
     count = len(consumers.threads) // WARPGROUP
     loops = [loop for loop in find(consumers.body, For) if loop.stages and sum(map(_is_product, loop.body)) > 1]
-    if count < KNOBS.get("turns", 3 if Tactic.OVERLAP in context.used else 2) or not loops:
+    if count < (3 if Tactic.OVERLAP in context.used else 2) or not loops:
         return consumers
     context.remark("overlap", "the warpgroups take turns to issue their products", loops[0].at)
     own, pair, at = team_thread(kernel, consumers.threads) // WARPGROUP, Const(2 * WARPGROUP), consumers.at

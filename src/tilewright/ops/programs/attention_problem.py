@@ -83,7 +83,7 @@ class AttentionProblem:
         """The first row and the length of a sequence."""
         return (starts[batch], starts[batch + 1] - starts[batch]) if self.packed else (0, seq)
 
-    def needs_mask(self, block_n):
+    def needs_mask(self, block_n: int) -> bool:
         whole_tiles = isinstance(self.seq_k, int) and self.seq_k % block_n == 0 and not self.packed
         return self.causal or self.window is not None or not whole_tiles
 
