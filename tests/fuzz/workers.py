@@ -13,12 +13,13 @@ class _Worker:
         context = multiprocessing.get_context("spawn")
         self.pipe, other_end = context.Pipe()
         self.doing = context.RawArray("c", 64)
-        self.process = context.Process(target=_serve, args=(function, other_end, self.doing), daemon=True)
+        self.started = context.RawValue("d")
+        self.process = context.Process(target=_serve, args=(function, other_end, self.doing, self.started), daemon=True)
         self.process.start()
         other_end.close()
 
     def begin(self, job):
-        self.job, self.started = job, time.monotonic()
+        self.job, self.started.value = job, float("inf")  # the time that a process takes to start does not count
         self.pipe.send(job)
 
     def failure(self, what):
@@ -35,11 +36,12 @@ def report(text):
         _doing.value = text.encode()[:63]
 
 
-def _serve(function, pipe, doing):
+def _serve(function, pipe, doing, started):
     global _doing
     _doing = doing
     while True:
-        pipe.send(function(pipe.recv()))
+        job, started.value = pipe.recv(), time.monotonic()
+        pipe.send(function(job))
 
 
 def results(function, jobs, processes, seconds_each, spoils):
@@ -53,7 +55,7 @@ def results(function, jobs, processes, seconds_each, spoils):
             if not busy:
                 return
             ready = wait([worker.pipe for worker in busy], timeout=0.5)
-            for worker in [w for w in busy if w.pipe in ready or time.monotonic() - w.started > seconds_each]:
+            for worker in [w for w in busy if w.pipe in ready or time.monotonic() - w.started.value > seconds_each]:
                 result = _receive(worker) if worker.pipe in ready else worker.failure(f"ran over {seconds_each} s")
                 busy.remove(worker)
                 if isinstance(result, ChildProcessError) or spoils(result):

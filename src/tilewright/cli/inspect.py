@@ -138,5 +138,5 @@ def _as_kernel(value: Any) -> JITKernel:
     if isinstance(value, JITFunction | Program):
         return value.compile() if isinstance(value, JITFunction) else JITKernel(value)
     if not isinstance(value, JITKernel):
-        raise TilewrightError(f"--kernel gives a {type(value).__name__}, which is no kernel", fix=_NAME_ONE)
+        raise TilewrightError(f"--kernel gives a value of type {type(value).__name__}, not a kernel", fix=_NAME_ONE)
     return value

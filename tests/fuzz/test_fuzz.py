@@ -1,0 +1,68 @@
+"""A short run of the fuzzer, and that it notices, names and shrinks a fault. `python -m tests.fuzz` runs it long."""
+
+import re
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, assume, given, settings
+
+from tests.fuzz import workers
+from tests.fuzz.campaign import Campaign
+from tests.fuzz.compare import ARCHITECTURES, FEATURES, Trial
+from tests.fuzz.programs import from_seed, programs
+from tilewright.cuda import driver
+from tilewright.ir.tiles import Reduce
+from tilewright.ir.traverse import transform
+from tilewright.passes import pipeline
+from tilewright.passes.pack_shared import SharedMemoryExceeded
+
+ROOT = Path(__file__).parents[2]
+
+
+@settings(max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(programs())
+def test_lowered_forms_agree_with_the_program_as_written(script):
+    trial = Trial(script)
+    try:
+        for arch in ARCHITECTURES:
+            trial.simulate(arch)
+    except SharedMemoryExceeded:
+        assume(False)
+
+
+def test_seeded_programs_agree_and_reach_the_fast_paths():
+    outcomes = [Campaign(compiled=seed < 3)(seed) for seed in range(24)]
+    assert {seed: outcome.failures for seed, outcome in enumerate(outcomes) if outcome.failures} == {}
+    for feature in FEATURES[:3]:
+        assert sum(feature in outcome.reached for outcome in outcomes) >= len(outcomes) / 5, feature
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_the_gpu_agrees_with_the_program_as_written(seed):
+    assert not Campaign(simulated=False, gpu=True, multiprocessors=driver.Device(0).sm_count)(seed).failures
+
+
+def forget_old_values(kernel, context):
+    return replace(kernel, body=transform(kernel.body, lambda s: replace(s, clear=True) if type(s) is Reduce else None))
+
+
+def test_a_faulty_pass_is_named_by_a_small_script(monkeypatch, tmp_path):
+    monkeypatch.setattr(pipeline, "PASSES", (forget_old_values, *pipeline.PASSES))
+    scripts = {seed: from_seed(seed) for seed in range(300)}
+    exposed = (seed for seed, script in scripts.items() if re.search(r"reduce_sum.*clear=False", repr(script)))
+    seed = min(exposed, key=lambda seed: len(scripts[seed].body))
+    text = Campaign().smallest(seed)
+    assert re.match(rf"# seed {seed}, sm_80: y\d+\[.*\] is .*, not .*\n# first wrong after forget_old_values", text)
+    assert "clear=False" in text and text.count("\n") < repr(scripts[seed]).count("\n") + 2
+    (file := tmp_path / "reproducer.py").write_text(text)
+    subprocess.run([sys.executable, file], check=True, env={"PYTHONPATH": str(ROOT / "src")})  # without that pass
+
+
+def test_a_job_that_hangs_is_named_and_its_process_replaced():
+    results = dict(workers.results(time.sleep, [600, 0], 1, 1, spoils=lambda result: False))
+    assert "ran over 1 s" in str(results[600]) and results[0] is None
