@@ -58,7 +58,7 @@ def vector_width(accesses: Sequence[Element]) -> int:
 
 
 def aligned_width(loops: Sequence[Parallel], axis: int, context: Context) -> int:
-    """The longest run that some tensor can serve in one access. Longer ones would only pull neighbouring lanes apart."""
+    """The longest run that some tensor can serve in one access. Longer ones would only pull lanes apart."""
     widths = []
     for loop in loops:
         for access in (a for a in contiguous_accesses(loop, axis) if a.buffer.scope is Scope.GLOBAL):

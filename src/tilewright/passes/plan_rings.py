@@ -26,7 +26,7 @@ from tilewright.isa.base import WARP, Instruction
 from tilewright.isa.escapes import Assert, Breakpoint, Extern, Print
 from tilewright.isa.sync import Barrier, WarpBarrier
 from tilewright.isa.warp import Shuffle, Vote
-from tilewright.passes.context import Context, Tactic
+from tilewright.passes.context import KNOBS, Context, Tactic
 from tilewright.passes.liveness import is_live_after, overwrites
 from tilewright.passes.register_budget import can_afford_producer
 from tilewright.passes.slicing import project, support
