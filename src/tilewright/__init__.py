@@ -9,9 +9,9 @@ from tilewright.diagnostics import TilewrightError
 
 if TYPE_CHECKING:
     from tilewright._helpers import cdiv, next_power_of_2, set_log_level
-    from tilewright.aot.bundle import load
     from tilewright.aot.exporting import export
     from tilewright.autotuner import autotune
+    from tilewright.kernel.bundle import load
     from tilewright.kernel.compiled import JITKernel
     from tilewright.kernel.jit import compile, jit
     from tilewright.language import DataType, PassConfigKey
@@ -43,9 +43,9 @@ __all__ = [
 # Each name is imported when it is first used, so that `import tilewright` stays quick.
 _HOMES = {
     "_helpers": ("cdiv", "next_power_of_2", "set_log_level"),
-    "aot.bundle": ("load",),
     "aot.exporting": ("export",),
     "autotuner": ("autotune",),
+    "kernel.bundle": ("load",),
     "kernel.compiled": ("JITKernel",),
     "kernel.jit": ("compile", "jit"),
     "language": ("DataType", "PassConfigKey"),

@@ -83,6 +83,17 @@ def test_a_format_1_bundle_still_runs(cuda):
     assert last.cooperative and last.integer(1) == rounds[0].integer(1)
 
 
+def test_a_loaded_kernel_stays_inside_a_compiled_graph():
+    torch, bundle, graphs = pytest.importorskip("torch"), tilewright.load(FORMAT_1), []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return lambda *args: [None]
+
+    torch.compile(lambda x: bundle.staged(x, 2, 0.5) + 1, fullgraph=True, backend=backend)(torch.ones(9, 64).half())
+    assert len(graphs) == 1 and "tilewright.kernel_staged" in graphs[0]
+
+
 def test_a_bundle_runs_with_no_compiler(fake_driver):
     gpu = fake_driver()
     script = f"""

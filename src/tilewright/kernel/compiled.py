@@ -137,6 +137,10 @@ class JITKernel:
         """This kernel as a PyTorch custom operator, which is what `torch.compile` turns a call into."""
         return torch_op.operator(self)
 
+    @property
+    def _identity(self) -> str:
+        return f"{self._builder.fingerprint} {self._target!r}"
+
     def _check_early(self) -> JITKernel:
         """Raises now whatever can be known without arguments, for code that catches a failed build."""
         if self._target is None and not targets.in_use():

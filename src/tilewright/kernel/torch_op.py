@@ -16,6 +16,7 @@ from tilewright.runtime import binding, fingerprint, formulas, plan
 from tilewright.runtime.plan import Signature
 
 if TYPE_CHECKING:
+    from tilewright.kernel.bundle import LoadedKernel
     from tilewright.kernel.compiled import JITKernel
     from tilewright.kernel.jit import JITFunction
 
@@ -119,12 +120,12 @@ def operator(kernel: JITKernel) -> Any:
 _registered: dict[str, Any] = {}
 
 
-def _register(kernel: JITKernel) -> str:
+def _register(kernel: JITKernel | LoadedKernel) -> str:
     """The name depends on the program, because PyTorch's own caches know an operator by its name."""
     import torch
 
     signature = kernel._signature
-    label = fingerprint.digest(kernel._builder.fingerprint, repr(kernel._target))[:16]
+    label = fingerprint.digest(kernel._identity)[:16]
     name = f"kernel_{re.sub(r'[^A-Za-z0-9]', '_', signature['name'])}_{label}"
 
     def run(*args: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.aot import loading, manifest
 from tilewright.aot.contents import describe
 from tilewright.cuda import driver
+from tilewright.kernel import torch_op
 from tilewright.runtime import targets
 
 
@@ -24,10 +25,13 @@ class LoadedKernel:
 
     def __init__(self, code: loading.Code, name: str) -> None:
         self._dispatcher = code.dispatcher(name)
-        self._signature = self._dispatcher.signature
+        self._signature, self._identity = self._dispatcher.signature, code.identity
+        self._is_traced, self._token = torch_op.tracing_test(), torch_op.enrol(self)
 
     def __call__(self, *args: Any) -> Any:
         """Checks the arguments and runs. Returns None, the one output, or a list of the outputs."""
+        if self._is_traced():
+            return torch_op.call(self._token, args)
         return self._dispatcher.entry(args)
 
     def bind(self, *args: Any) -> Callable[[], Any]:
