@@ -56,15 +56,15 @@ def test_a_sweep_on_a_dask_cluster_outlives_a_worker(fake_driver, tmp_path, monk
     grave = tmp_path / "died"
 
     def doom_the_first_to_compile():
-        from tilewright import codegen
+        from tilewright import passes
 
-        def generate(*args, real=codegen.generate, **options):
+        def lowerings(*args, real=passes.lowerings, **options):
             with suppress(FileExistsError):
                 grave.mkdir()
                 os._exit(1)
             return real(*args, **options)
 
-        codegen.generate = generate
+        passes.lowerings = lowerings
 
     # Like other machines, the workers have a cache of their own and no GPU.
     elsewhere = {"TILEWRIGHT_CACHE_DIR": str(tmp_path / "theirs"), "TILEWRIGHT_DRIVER": ""}
@@ -73,7 +73,7 @@ def test_a_sweep_on_a_dask_cluster_outlives_a_worker(fake_driver, tmp_path, monk
     with distributed.LocalCluster(env=elsewhere, **options) as cluster, distributed.Client(cluster) as client:
         client.run(doom_the_first_to_compile)
         monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
-        monkeypatch.setattr("tilewright.codegen.generate", lambda *_: 1 / 0)
+        monkeypatch.setattr("tilewright.passes.lowerings", lambda *_: 1 / 0)
         gpu = fake_driver()
         assert tune(gpu, executor=client.get_executor(), isolate=False) == {"tile": 256}
     assert grave.exists() and len(gpu.launches) == len(CONFIGS)

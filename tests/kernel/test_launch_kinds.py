@@ -23,7 +23,7 @@ def test_a_grid_barrier_makes_every_launch_cooperative(cuda, from_disk, tmp_path
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
     if from_disk:
         tilewright.compile(workloads.rotate_program()).cubin("sm_90a")
-        monkeypatch.setattr("tilewright.codegen.generate", lambda *_: pytest.fail("the cache was missed"))
+        monkeypatch.setattr("tilewright.passes.lowerings", lambda *_: pytest.fail("the cache was missed"))
     kernel, arguments = tilewright.compile(workloads.rotate_program()), [cuda.zeros(7, 128) for _ in range(3)]
     bound = kernel.bind(*arguments)
     for stream in (0, 5):
