@@ -81,7 +81,7 @@ def test_a_variable_whose_file_was_forgotten_is_not_read_as_zero(tmp_path):
 
     assert reading("1").cubin("sm_80")
     for build in (lambda: reading("gain").cubin("sm_80"), lambda: tilewright.export(reading("gain"), tmp_path)):
-        with pytest.raises(tilewright.TilewrightError, match="uses the device variable 'gain', which nothing defines"):
+        with pytest.raises(tilewright.TilewrightError, match="uses 'gain', which no device code defines"):
             build()
 
 
@@ -102,6 +102,15 @@ def test_the_cache_sees_a_changed_file_or_header_wherever_they_lie(tmp_path):
         (folder / "size.h").write_text(f"#define SIZE {size}\n")
         file.write_text(text.replace("[SIZE]", f"[SIZE{extra}]"), encoding=encoding, newline="\r\n")
         assert mark_bytes() == size + bool(extra)
+
+
+@both_links
+def test_what_the_driver_provides_is_not_undefined(tmp_path, flag):
+    body = (
+        'extern __shared__ float s[]; int *p = new int; printf("%p", p); assert(p); free(malloc(*p)); return s[0] / x;'
+    )
+    (tmp_path / "mine.cu").write_text(f"__device__ float gain; __device__ float amplify(float x, int) {{ {body} }}")
+    assert programs.linked(programs.amplified, flag, file=tmp_path / "mine.cu").cubin("sm_80")
 
 
 def test_the_guides_example(tmp_path, monkeypatch, fake_driver):

@@ -183,8 +183,8 @@ def test_objects_that_share_a_device_function_are_linked_and_registered_once(
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["first.o"], "first.o uses the device variable 'gain'"),
-        (["first.o", "rival.o"], "Undefined reference to 'amplify(float, int)'\n"),
+        (["first.o"], "first.o uses 'gain'"),
+        (["first.o", "rival.o"], "first.o uses 'amplify(float, int)', which no device code defines"),
         (["first.o", "effects.o", "rival.o"], "'gain' is defined in both effects.cu of"),
         (["first.o", "narrow.o", "effects.o"], "first.o was compiled for sm_90a, but"),
         (["first.h"], "is neither an object file nor an archive"),

@@ -19,8 +19,10 @@ from tilewright.cuda import driver, fatbin
 from tilewright.cuda.architecture import architecture
 from tilewright.cuda.compiler import find_compiler
 from tilewright.cuda.targets import parse_architectures
+from tilewright.diagnostics import ProgramError, TilewrightWarning
 from tilewright.ir.program import Program
 from tilewright.ops.programs.gemm import gemm
+from tilewright.passes import lowerings
 from tilewright.runtime import plan, planning
 
 ARGUMENT, NO_DRIVER, GPU, CUDA, MEMORY = range(1, 6)
@@ -234,6 +236,22 @@ def test_a_gpu_with_too_little_shared_memory_is_told_so(fake_driver, tmp_path):
     tensors = [zeros(gpu, 128, k, dtype=np.float16) for k in (512, 512, 128)]
     with pytest.raises(tilewright.TilewrightError, match="bytes of shared memory"):
         tilewright.load(folder).gemm(*tensors, None, None)
+
+
+def test_a_kernel_that_cannot_be_lowered_for_any_alignment_refuses_such_calls(fake_driver, tmp_path, monkeypatch):
+    def demanding(program, arch, facts, observe=None):
+        if not facts.aligned:
+            raise ProgramError("it insists on TMA")
+        return lowerings(program, arch, facts, observe)
+
+    monkeypatch.setattr("tilewright.passes.lowerings", demanding)
+    with pytest.warns(TilewrightWarning, match="will refuse less well aligned arguments: it insists on TMA"):
+        folder = tilewright.export({"picky": programs.doubled}, tmp_path / "bundle", "sm_90", libraries=False)
+    gpu, library = fake_driver(), Library(with_test_library(folder), tmp_path)
+    assert [library("picky", address, 8192, 5) for address in (4096, 4100)] == [0, ARGUMENT]
+    with pytest.raises(tilewright.TilewrightError, match="16-byte boundaries") as caught:
+        tilewright.load(folder).picky(zeros(gpu, 5, offset=1), zeros(gpu, 5))
+    assert str(caught.value) == library.error and len(gpu.launches) == 1
 
 
 def test_after_load_a_call_loads_nothing(fake_driver, library):

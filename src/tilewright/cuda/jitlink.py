@@ -89,10 +89,6 @@ class JitLink:
             failed = status or re.search(r"^(error|fatal)\s*:", errors, re.MULTILINE)  # some errors set no status
             if failed or not (linked := self._fetch(handle, "LinkedPtx" if ptx else "LinkedCubin")):
                 names = ", ".join(part.name for part in inputs)
-                # It blames an undefined symbol on the last input, whichever it was that used it.
-                errors = re.sub(
-                    r"(Undefined reference to '[^']*') in .*|^ERROR \d+: complete$", r"\1", errors, flags=re.M
-                )
                 raise LinkError(f"cannot link {names} for {arch}", readable(errors) or f"nvJitLink error {status}")
             return linked.rstrip(b"\0") if ptx else linked, errors + notes
         finally:

@@ -19,7 +19,8 @@ from tilewright.cuda.jitlink import Input, LinkError
 from tilewright.cuda.nvrtc import Nvrtc
 
 _GLOBAL_BINDING = 1
-_IN_DEVICE_MEMORY = 0x20 | 0x80  # global or constant
+_IN_SHARED_MEMORY = 0x40
+_PROVIDED = re.compile(r"vprintf|malloc|free|(__|\.nv\.|cuda[A-Z]|cnp[A-Z]).*")  # by the driver or the linker
 _RELOCATABLE = re.compile(r"--?(dc|device-c|(rdc|relocatable-device-code)([= ](true|false))?)")
 _TAKES_A_PATH = ("-include", "--pre-include", "-I", "--include-path", "-D", "--define-macro", "-o")
 
@@ -83,10 +84,9 @@ _for_lto = functools.cache(_NvrtcForLto)
 
 
 def _undefined(names: Iterable[str], where: str) -> LinkError:
-    listed = ", ".join(f"'{jitlink.readable(name)}'" for name in names)
-    return LinkError(
-        f"{where} uses the device variable {listed}, which nothing defines", fix="link the .cu file that does"
-    )
+    listed = " and ".join(f"'{jitlink.readable(name)}'" for name in names)
+    fix = 'link the .cu file that does; a declaration must match its definition, also in `extern "C"`'
+    return LinkError(f"{where} uses {listed}, which no device code defines", fix=fix)
 
 
 def compile_whole(compiler: Compiler, source: SourceFile, arch: Architecture) -> Binary:
@@ -125,25 +125,23 @@ def distinct(units: Iterable[Unit]) -> list[Unit]:
 
 
 def _check_symbols(units: Sequence[Unit]) -> None:
-    """nvJitLink goes on with either of two definitions, and under LTO makes up a variable that has none."""
+    """nvJitLink may only print such faults: it takes either of two definitions, and makes up a missing variable."""
+    tables = [(unit, elf.symbols(unit.cubin)) for unit in units]
+    strong = [(unit, [symbol for symbol in table if symbol.info >> 4 == _GLOBAL_BINDING]) for unit, table in tables]
     homes: dict[str, Unit] = {}
-    faults = []
-    for unit in units:
-        for symbol in elf.symbols(unit.cubin):
-            is_strong = symbol.section and symbol.info >> 4 == _GLOBAL_BINDING
-            if is_strong and (first := homes.setdefault(symbol.name, unit)) is not unit:
-                faults.append(f"'{jitlink.readable(symbol.name)}' is defined in both {first.name} and {unit.name}")
+    faults = [
+        f"'{jitlink.readable(symbol.name)}' is defined in both {first.name} and {unit.name}"
+        for unit, table in strong
+        for symbol in table
+        if symbol.section and (first := homes.setdefault(symbol.name, unit)) is not unit
+    ]
     if faults:
         fix = "keep one definition and declare it `extern` elsewhere, or make each `static` or `inline`"
         raise LinkError("cannot link device code with duplicate symbols", "\n".join(faults), fix)
-    defined = {
-        symbol.name for unit in units for symbol in elf.symbols(unit.cubin) if symbol.section and symbol.info >> 4
-    }
-    for unit in units:
-        wanted = (
-            symbol.name for symbol in elf.symbols(unit.cubin) if symbol.other & _IN_DEVICE_MEMORY and not symbol.section
-        )
-        if missing := [name for name in wanted if name not in defined]:
+    defined = {symbol.name for _, table in tables for symbol in table if symbol.section and symbol.info >> 4}
+    for unit, table in strong:
+        wanted = (symbol.name for symbol in table if not symbol.other & _IN_SHARED_MEMORY)
+        if missing := [name for name in wanted if name not in defined and not _PROVIDED.fullmatch(name)]:
             raise _undefined(missing, unit.name)
 
 
