@@ -1,5 +1,6 @@
 """Each mistake is named at its line, and its innocent neighbour is not."""
 
+import bdb
 import io
 import re
 import sys
@@ -282,3 +283,17 @@ def test_a_long_run_shows_progress_on_a_terminal(run, monkeypatch, terminal):
     monkeypatch.setenv("TERM", "xterm")
     run(slow, *rows(1))
     assert bool(re.search("Interpreting slow.*4/4", screen.getvalue())) is terminal
+
+
+def test_quitting_the_debugger_is_no_fault_of_the_interpreter(run, monkeypatch):
+    @T.prim_func
+    def kernel(x: Row):
+        with T.Kernel(1):
+            T.breakpoint()
+
+    def quit():
+        raise bdb.BdbQuit
+
+    monkeypatch.setattr(sys, "breakpointhook", quit)
+    with pytest.raises(bdb.BdbQuit):
+        run(kernel, *rows(1))

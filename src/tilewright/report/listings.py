@@ -69,7 +69,7 @@ def _spans(numbers: list[int]) -> Iterator[range]:
 
 
 def stages(inspection: Inspection) -> Markup:
-    buttons, texts, before = [], [], list[str]()
+    buttons, texts, before = list[Markup](), list[Markup](), list[str]()
     for name, program in inspection.stages:
         lines, known = repr(program).splitlines(), set(before)
         if lines == before:

@@ -30,7 +30,7 @@ def joined(children: object) -> Markup:
 
 def line_key(at: Position | None) -> str | None:
     """Elements with the same `data-at` light up together. It keeps the folders of the user's files off the page."""
-    return at and f"{zlib.crc32(at.file.encode(errors='replace')):x}:{at.line}"
+    return f"{zlib.crc32(at.file.encode(errors='replace')):x}:{at.line}" if at else None
 
 
 def section(title: str, note: str, *children: object) -> Markup:
