@@ -66,7 +66,7 @@ def test_the_pytest_plugin_comes_before_conftest(python, tmp_path):
 def test_module_paths_and_a_real_tvm(python, tmp_path):
     (tmp_path / "tvm.py").write_text("real = True")
     script = """
-        import importlib.util, sys
+        import importlib.metadata, importlib.util, sys
         import tilewright, tilewright.compat
         from tilewright.utils.tensor import torch_assert_close
         assert tilewright.math.next_power_of_2(5) == 8 and "tilelang" not in sys.modules
@@ -86,7 +86,8 @@ def test_module_paths_and_a_real_tvm(python, tmp_path):
         assert nvcc.get_target_compute_version("sm_86") == "8.6" and driver.get_num_sms() > 0
         assert determine_fp8_type("e5m2") == "float8_e5m2" and tilelang.__version__.startswith("0.1.15+")
         assert importlib.util.find_spec("tilelang") and not importlib.util.find_spec("tilelang.absent")
+        assert importlib.metadata.version("tilelang") == tilelang.__version__
         MatmulTemplate()
     """
     last = python("-c", textwrap.dedent(script)).stderr
-    assert "<string>:22: Tilewright does not have tilelang.carver.template.MatmulTemplate" in last, last
+    assert "<string>:23: Tilewright does not have tilelang.carver.template.MatmulTemplate" in last, last

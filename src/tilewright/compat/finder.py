@@ -14,7 +14,7 @@ import tilewright
 from tilewright.diagnostics import ProgramError
 from tilewright.layout import hints
 
-LANGUAGE_VERSION = "0.1.15"
+VERSION = f"0.1.15+tilewright.{tilewright.__version__}"
 """The release of TileLang whose language this is. Programs choose between spellings by `tilelang.__version__`."""
 
 # Rare paths, each with where its names are. Any other name there can be imported, and is an error to use.
@@ -91,8 +91,7 @@ def _top_level(wanted: str) -> Any:
 def _tilelang(name: str) -> Callable[[], Any] | None:
     path = name.partition(".")[2]
     if not path:
-        version = f"{LANGUAGE_VERSION}+tilewright.{tilewright.__version__}"
-        return lambda: _module(name, _top_level, __version__=version)
+        return lambda: _module(name, _top_level, __version__=VERSION)
     if path in _PARTIAL:
         return lambda: _partial(name, _PARTIAL[path])
     if path == "jit":  # both a module and the decorator
@@ -139,4 +138,19 @@ class _Finder:
         sys.modules[module.__name__] = module.__spec__.loader_state()
 
 
-TILELANG, TVM = _Finder("tilelang", _tilelang), _Finder("tvm", _tvm)
+class _TileLangFinder(_Finder):
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        """Answers `importlib.metadata.version("tilelang")`, and adds nothing to a list of all packages."""
+        from importlib.metadata import Distribution
+
+        class Described(Distribution):
+            def read_text(self, filename: str) -> str | None:
+                return f"Name: tilelang\nVersion: {VERSION}\n" if filename == "METADATA" else None
+
+            def locate_file(self, path: Any) -> Any:
+                raise FileNotFoundError(path)
+
+        return [Described()] if getattr(context, "name", None) == "tilelang" else []
+
+
+TILELANG, TVM = _TileLangFinder("tilelang", _tilelang), _Finder("tvm", _tvm)

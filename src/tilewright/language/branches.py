@@ -16,7 +16,7 @@ from tilewright.ir.statements import Block, Store
 from tilewright.language.builder import Builder, OpenBlock, active, current, error
 from tilewright.language.scalars import Operand, Scalar, common_type, convert, promote, to_condition, unwrap, wrap
 
-LONGEST_CHAIN = 64
+LONGEST_CHAIN = 32
 """An `elif` chain starts again at the outer level after this many cases, so that blocks do not nest without limit."""
 
 

@@ -24,7 +24,7 @@ from tilewright.ir.traverse import bound_by, buffer_of
 
 BlockKind = Literal["host", "kernel", "role", "branch", "loop", "parallel"]
 
-DEEPEST_NESTING = 150
+DEEPEST_NESTING = 100
 """Later stages walk blocks recursively."""
 
 dynamic_sizes: WeakSet[Var] = WeakSet()

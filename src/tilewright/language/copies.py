@@ -31,11 +31,16 @@ def paired(src: Any, dst: Any, what: str) -> tuple[Region, Region]:
         target = _borrowing(target, source, what)
     elif source.shape != target.shape:
         mismatch = f"{what} cannot pair {describe(source)} with {describe(target)}"
+        target_decides = _PRIVACY[target.buffer.scope] > _PRIVACY[source.buffer.scope]
+        if target_decides:
+            source = _one_where(source, src, target, dst)
+        else:
+            target = _one_where(target, dst, source, src)
         if len(source.shape) != len(target.shape):
             raise error(mismatch, "there is no broadcasting or reshaping; use a T.Parallel loop or T.reshape")
         if isinstance(src, Array) and isinstance(dst, Array):
             raise error(f"{mismatch}: two whole buffers must have one shape", "slice the larger, or give its origin")
-        if _PRIVACY[target.buffer.scope] > _PRIVACY[source.buffer.scope]:
+        if target_decides:
             if any((have - room).low > 0 for have, room in zip(source.shape, target.shape)):
                 raise error(f"{mismatch}: the source is larger", "make the extents equal")
             source = _stretched(source, target)
@@ -60,6 +65,17 @@ def _borrowing(point: Region, other: Region, what: str) -> Region:
     if len(extents) > rank:
         raise error(f"{what} cannot pair {describe(other)} with a place in {describe(point.buffer.whole)}")
     return replace(point, extents=(ONE,) * (rank - len(extents)) + extents)
+
+
+def _one_where(region: Region, tile: Tile, deciding: Region, deciding_tile: Tile) -> Region:
+    """A run-time extent may stand opposite a tile's extent of 1, which then decides as any other would."""
+    if len(region.shape) <= len(deciding.shape):
+        return region
+    extents = list(region.extents)
+    for axis, opposite in zip(reversed(tile._axes), reversed(deciding_tile._axes)):
+        if deciding.extents[opposite] is ONE and not isinstance(extents[axis], Const):
+            extents[axis] = ONE
+    return replace(region, extents=tuple(extents))
 
 
 def _with_shape(region: Region, shape: Sequence[Expr]) -> Region:

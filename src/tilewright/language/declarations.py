@@ -70,6 +70,8 @@ def _element(dtype: Any) -> DType:
 
 
 class _Tensor(Annotation):
+    """Annotates a parameter that is a row-major tensor."""
+
     def __call__(
         self, shape: Shape, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: Any = None
     ) -> Any:
@@ -85,6 +87,8 @@ class _Tensor(Annotation):
 
 
 class _StridedTensor(Annotation):
+    """Annotates a parameter that is a tensor with strides of its own."""
+
     def __call__(self, shape: Shape, strides: Shape, dtype: Any = "float32") -> TensorType:
         """A tensor with these strides, counted in elements."""
         extents, steps = to_shape(shape), to_shape(strides, "a stride")
@@ -94,6 +98,8 @@ class _StridedTensor(Annotation):
 
 
 class _MacroAnnotation(Annotation):
+    """Annotates a macro's parameter. Only `T.Ref` has an effect: it aliases the caller's variable or element."""
+
     is_parameter = False
 
 
@@ -103,7 +109,6 @@ SharedBuffer = _MacroAnnotation()
 FragmentBuffer = _MacroAnnotation()
 LocalBuffer = _MacroAnnotation()
 Ref = _MacroAnnotation()
-"""Annotates a macro's parameter that aliases the caller's variable or element."""
 
 
 def declares_parameter(annotation: Any) -> bool:

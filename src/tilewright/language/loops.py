@@ -47,13 +47,15 @@ def _default_names(count: int) -> list[str]:
 
 
 @contextmanager
-def counted(builder: Builder, name: str, extent: Expr, kind: Kind = "serial", stages: int = 0) -> Iterator[Var]:
+def counted(
+    builder: Builder, name: str, extent: Expr, kind: Kind = "serial", stages: int = 0, unroll: int = 0
+) -> Iterator[Var]:
     at, extent = builder.at, builder.settle(extent, "trips")
     with builder.nested("loop", var := Var.below(name, extent)) as block:
         block.in_branch |= extent.high <= 0
         yield var
     if block.body and extent.high > 0:
-        builder.emit(For(var, extent, block.body, kind, stages, at=at))
+        builder.emit(For(var, extent, block.body, kind, stages, unroll=unroll, at=at))
 
 
 @contextmanager
@@ -124,12 +126,12 @@ def _span(builder: Builder, start: Any, stop: Any, step: Any) -> tuple[Expr, Exp
     return first, stride, trips
 
 
-def _range(start: Any, stop: Any, step: Any, kind: Kind, stages: int = 0) -> RunTimeLoop:
+def _range(start: Any, stop: Any, step: Any, kind: Kind, stages: int = 0, unroll: int = 0) -> RunTimeLoop:
     @contextmanager
     def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
         name = builder.take_name("i")
         first, stride, trips = _span(builder, start, stop, step)
-        with counted(builder, name, trips, kind, stages) as var:
+        with counted(builder, name, trips, kind, stages, unroll) as var:
             yield [_between(first + var * stride, start, stop)]
 
     return RunTimeLoop(trace)
@@ -155,8 +157,10 @@ def unroll(
     unroll_factor: int | None = None,
     annotations: Any = None,
 ) -> Any:
-    """A serial loop that the compiler unrolls. Its index is still a run-time value."""
-    return _range(start, stop, step, "unrolled" if unroll_factor is None else "serial")
+    """A serial loop that the compiler unrolls, fully or `unroll_factor` times. Its index is still a run-time value."""
+    if unroll_factor is None:
+        return _range(start, stop, step, "unrolled")
+    return _range(start, stop, step, "serial", unroll=max(to_int(unroll_factor, "unroll_factor"), 1))
 
 
 def vectorized(start: Integer, stop: Integer | None = None, *, annotations: Any = None) -> Any:

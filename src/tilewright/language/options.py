@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -109,12 +110,33 @@ def configured(
         changes["fast_math"] = True
     if configs.get(PassConfigKey.TL_DISABLE_FAST_MATH):
         changes["fast_math"] = False
-    kept = (flag for flag in flags if flag.lstrip("-") != "use_fast_math")
+    kept = _without_tilelangs_headers([flag for flag in flags if flag.lstrip("-") != "use_fast_math"])
     return replace(options, compiler=compiler, compile_flags=(*options.compile_flags, *kept), **changes)
 
 
-def _split(flags: str | Iterable[str] | None) -> list[str]:
-    return [word for text in ([flags] if isinstance(flags, str) else flags or ()) for word in shlex.split(text)]
+def _split(flags: Any) -> list[str]:
+    """A text may hold several flags, quoted as in a shell. A path is one word."""
+    if isinstance(flags, os.PathLike):
+        return [os.fsdecode(flags)]
+    if not isinstance(flags, str):
+        if flags is not None and not isinstance(flags, Iterable):
+            raise error(f"a compile flag must be a string or a path, not {flags!r}")
+        return [word for item in flags or () for word in _split(item)]
+    try:
+        return shlex.split(flags)
+    except ValueError as fault:
+        raise error(f"the compile flags {flags!r} cannot be read: {fault}") from None
+
+
+def _without_tilelangs_headers(flags: list[str]) -> list[str]:
+    """Programs add these where TileLang's own output forgets one. A call that needs one still fails, by name."""
+    kept: list[str] = []
+    for flag in flags:
+        if flag.startswith("tl_templates/") and kept[-1:] in (["-include"], ["--pre-include"]):
+            kept.pop()
+        else:
+            kept.append(flag)
+    return kept
 
 
 def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:

@@ -97,6 +97,7 @@ def gemm(
     k_pack: int = 1,
     wg_wait: int = 0,
     *,
+    mbar: None = None,
     annotations: Any = None,
 ) -> None:
     """`C += A @ B` on tensor cores, or `C = A @ B` where `clear_accum` holds. float32 operands are cut to TF32.
@@ -104,6 +105,8 @@ def gemm(
     `A` is M x K and `B` is K x N, or the reverse if transposed, in shared memory or fragments. `C` is a fragment.
     With `wg_wait=-1` it is `T.wgmma_gemm`.
     """
+    if mbar is not None:
+        raise error("`mbar` is for instructions newer than Hopper, which are not supported", "leave it out")
     product((A, B, C), transpose_A, transpose_B, policy, clear_accum, asynchronous=wg_wait != 0)
     if wg_wait > 0:
         (builder := current()).emit(WgmmaWait(wg_wait, at=builder.at))

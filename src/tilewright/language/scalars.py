@@ -107,6 +107,13 @@ class Scalar:
     def __divmod__(self, other: Operand) -> tuple[Scalar, Scalar]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Operand) -> tuple[Scalar, Scalar]:
+        return other // self, other % self
+
+    def __round__(self) -> Scalar:
+        value = self._read()
+        return wrap(cast(apply("round", value), INT32) if value.dtype.is_float else value)
+
     def __pos__(self) -> Scalar:
         return wrap(self._read())
 

@@ -67,6 +67,25 @@ def store(target: Load, value: Any) -> None:
     builder.emit(Store(target, convert(value, target.dtype), at=builder.at))
 
 
+class Extents(list[Any]):
+    """A shape. Programs compare and join it with lists and tuples alike."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and list(self) == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __add__(self, other: Any) -> Any:
+        return Extents([*self, *other])
+
+    def __radd__(self, other: Any) -> Any:
+        return Extents([*other, *self])
+
+    def __getitem__(self, key: Any) -> Any:
+        return Extents(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
+
+
 class Tile:
     """A box of a buffer. Indexing gives an element, or a smaller box if any index is a slice."""
 
@@ -88,11 +107,11 @@ class Tile:
     @property
     def shape(self) -> list[Integer]:
         extents = self._region().extents
-        return [from_extent(extents[axis]) for axis in self._axes]
+        return Extents(from_extent(extents[axis]) for axis in self._axes)
 
     @property
     def strides(self) -> list[Integer]:
-        return [from_extent(self._buffer.strides[axis]) for axis in self._axes]
+        return Extents(from_extent(self._buffer.strides[axis]) for axis in self._axes)
 
     @property
     def ndim(self) -> int:

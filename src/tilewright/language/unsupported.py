@@ -25,7 +25,7 @@ class UnknownName(ProgramError, AttributeError):
 
 
 def missing_name(name: str, known: Iterable[str]) -> UnknownName:
-    if name.startswith("__"):
+    if name.startswith("__") and name.endswith("__"):
         return UnknownName(f"the language has no attribute {name!r}")
     for prefixes, feature in _FEATURES.items():
         if name.startswith(prefixes):

@@ -47,7 +47,9 @@ def _shuffle(kind: Any, value: Operand, lane: Integer, width: int, mask: Integer
 
 
 def shfl_sync(value: Operand, srcLane: Integer, width: int = WARP, mask: Integer = ALL_LANES) -> Scalar:
-    """The `value` of lane `srcLane`, within each group of `width` lanes."""
+    """The `value` of lane `srcLane`, within each group of `width` lanes. A full mask may come first, as in CUDA."""
+    if type(value) is int and value in (ALL_LANES, -1) and isinstance(srcLane, Scalar):
+        return _shuffle("index", srcLane, width, WARP if mask == ALL_LANES else to_int(mask, "a width"), ALL_LANES)
     return _shuffle("index", value, srcLane, width, mask)
 
 

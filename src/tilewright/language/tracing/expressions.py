@@ -142,6 +142,8 @@ class Evaluator:
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)
         self.builder.node = node
+        if type(owner) is int and node.attr in ("value", "dtype", "astype"):  # TileLang's extents are constants
+            owner = Scalar(unwrap(owner))
         if dependencies := recorder():
             dependencies.add_attribute(owner, node.attr)
         return getattr(owner, node.attr)

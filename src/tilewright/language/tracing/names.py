@@ -26,6 +26,7 @@ class Binding:
     previous: Binding | None
     """What the name held outside `block`."""
     last_read: int = -1
+    read_in: OpenBlock | None = None
 
 
 class Undeclared:
@@ -52,7 +53,7 @@ class Names:
     def get(self, name: str) -> Any:
         if (binding := self._visible(name)) is None:
             return self.outer.get(name) if isinstance(self.outer, Names) else self._from_python(name)
-        binding.last_read = self.builder.clock
+        binding.last_read, binding.read_in = self.builder.clock, self.builder.block
         if not binding.block.is_open:
             self._check_outlives(name, binding)
         if binding.value is Undeclared:
@@ -129,7 +130,8 @@ class Names:
 
     def _check_carried(self, name: str, old: Binding) -> None:
         loop = self.builder.block.loop
-        if loop and old.block.is_open and old.block.depth < loop.depth and old.last_read >= loop.opened:
+        from_before = loop and old.block.is_open and old.block.depth < loop.depth and old.last_read >= loop.opened
+        if from_before and not _in_other_side(old.read_in):  # the sides of a branch often reuse a name
             warn(
                 f"`{name}` is a plain name, so it does not carry a value from one trip of this loop to the next: "
                 f"each trip starts from its value on line {old.line}",
