@@ -1,6 +1,8 @@
 """Sweeps for a GPU of the stand-in driver: where candidates are compiled, screened and remembered."""
 
 import os
+import re
+import threading
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -9,7 +11,7 @@ import pytest
 
 import tilewright
 from tests.support.small_kernels import scale_program
-from tilewright import TilewrightError
+from tilewright import TilewrightError, passes
 from tilewright.autotuner import set_autotune_inputs
 from tilewright.diagnostics import TilewrightWarning
 from tilewright.profiler import Profiler
@@ -56,8 +58,6 @@ def test_a_sweep_on_a_dask_cluster_outlives_a_worker(fake_driver, tmp_path, monk
     grave = tmp_path / "died"
 
     def doom_the_first_to_compile():
-        from tilewright import passes
-
         def lowerings(*args, real=passes.lowerings, **options):
             with suppress(FileExistsError):
                 grave.mkdir()
@@ -116,3 +116,13 @@ def test_a_program_that_cannot_be_built_is_not_the_executors_fault(fake_driver):
     configs = [{"tile": 32}, {"tile": 64, "pass_configs": {"tl.device_compile_flags": ["-Dfloat=@"]}}]
     with ThreadPoolExecutor(1) as pool:
         assert tune(fake_driver(), configs, executor=pool, isolate=False) == {"tile": 32}
+
+
+def test_candidates_compile_at_once_behind_a_progress_bar(fake_driver, monkeypatch, capsys):
+    together, real = threading.Barrier(2, timeout=30), passes.lowerings
+    monkeypatch.setattr(passes, "lowerings", lambda *args: real(*args) if together.wait() >= 0 else None)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
+        monkeypatch.setenv(name, value)
+    assert tune(fake_driver(), CONFIGS[:2], isolate=False) == {"tile": 64}
+    assert re.search(r"(?s)compiling scale_program.*2/2.*timing scale_program", capsys.readouterr().err)

@@ -1,8 +1,11 @@
 import copy
 import os
+import re
+import runpy
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -163,3 +166,10 @@ def test_importing_loads_nothing_heavy():
     loaded = set(subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split())
     assert "tilewright.kernel.jit" in loaded
     assert not loaded & {"torch", "numpy", "rich", "filelock", "tilewright.passes", "tilewright.codegen"}
+
+
+def test_the_code_in_the_docs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/runtime.md").read_text()
+    (script := tmp_path / "page.py").write_text("\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page)))
+    names = runpy.run_path(str(script))
+    np.testing.assert_array_equal(names["shifted"](names["kernel"](ramp(1000)), 1.5), ramp(1000) / 2 + 1.5)

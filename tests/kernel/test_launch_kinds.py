@@ -1,9 +1,12 @@
 """Compiled kernels of each kind against the stand-in driver, from the program to the launch's attributes."""
 
+import shutil
+
 import pytest
 
 import tilewright
 from tests.support import workloads
+from tilewright.cuda.nvrtc import Nvrtc
 
 
 @pytest.mark.parametrize("name", workloads.NAMES)
@@ -32,3 +35,11 @@ def test_a_grid_barrier_makes_every_launch_cooperative(cuda, from_disk, tmp_path
         bound()
     kernel(*(cuda.gpu.array(tensor.numpy()) for tensor in arguments))
     assert [(launch.cooperative, launch.grid) for launch in cuda.gpu.launches] == [(True, (7, 1, 1))] * 5
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_pass_config_has_nvcc_build_the_kernel(cuda, monkeypatch):
+    monkeypatch.setattr(Nvrtc, "compile", lambda *args, **options: pytest.fail("NVRTC was used"))
+    kernel = tilewright.compile(workloads.rotate_program(), pass_configs={"cuda.compiler": "nvcc"})
+    kernel(*(cuda.zeros(7, 128) for _ in range(3)))
+    assert [launch.cooperative for launch in cuda.gpu.launches] == [True]

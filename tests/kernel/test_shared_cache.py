@@ -120,6 +120,7 @@ def build(n):
 assert build(64)
 with multiprocessing.get_context("fork").Pool(2) as pool:
     assert all(pool.map_async(build, [64, 96, 96, 128]).get(60))
+assert "libcudart" not in open("/proc/self/maps").read()
 """
 
 

@@ -41,6 +41,8 @@ def check_every_architecture(place, major):
     for each in built:
         uses, capability = set(each["instructions"]), each["capability"]
         assert each["is_elf"]
+        if (capability, major) == ("9.0", 11):
+            assert any("11.8 cannot build" in remark and "wgmma" in remark for remark in each["remarks"])
         if each["example"] == "solver":
             assert uses == {"ld.acquire.gpu"}
         elif capability == "9.0" and major >= 12:

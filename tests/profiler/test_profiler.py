@@ -74,7 +74,8 @@ def test_a_fraction_of_mismatches_is_tolerated_but_nan_is_one():
 def test_do_bench_flushes_before_each_timed_run(fake_driver, monkeypatch):
     gpu, runs = fake_driver(), []
     monkeypatch.delitem(sys.modules, "torch", raising=False)
-    assert driver.available()
+    monkeypatch.setattr(timing, "_FLUSH_BYTES", 64)
+    monkeypatch.setattr(driver.Device(0), "l2_bytes", 32)
     low, high = do_bench(lambda: runs.append(time.sleep(0.002)), _n_warmup=2, _n_repeat=3, quantiles=[0, 1])
     assert 2 <= low <= high and len(runs) == 6
     timed = [call for call in gpu.calls if call in ("cuMemsetD8Async", "cuEventRecord")]

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.autotuner.search import AutotuneResult, Config, Search, Settings, TuningError
 from tilewright.diagnostics import suggest
-from tilewright.kernel import keys
+from tilewright.kernel import keys, torch_op
 from tilewright.kernel.compiled import JITKernel
 from tilewright.kernel.jit import JITFunction, jit
 from tilewright.runtime import arrays
@@ -97,13 +97,32 @@ class TunedFunction:
         self._function, self._settings, self._seeds = function, settings, frozenset(seeds)
         self._configs = configs if callable(configs) else list(configs)
         self._chosen: dict[Hashable, Config] = {}
+        self._token = torch_op.enrol(self)
+        self._in_graphs: list[_Choice] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_function"), name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._function._is_traced():
+            return self._call_traced(args, kwargs)
         function, arguments = self._resolve(args, kwargs)
         return function(**arguments)
+
+    def _call_traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Under `torch.compile`, which hands an untraced function constants and the real contents of tensors."""
+        import torch
+
+        arguments, samples, boxed = self._function._by_name(args, kwargs), [], []
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor):
+                torch_op.fixed((*value.shape, *value.stride()))
+            elif name in self._function._run_time and type(value) in (int, float):  # which must not become a constant
+                value = torch.scalar_tensor(value, dtype=torch.int64 if type(value) is int else torch.float64)
+                boxed.append(name)
+            samples.append(torch_op.fixed(value))
+        owner = _tune_while_tracing(self._token, len(args), tuple(arguments), tuple(boxed), *samples)
+        return torch_op.call_function(self._function, (), arguments, owner)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         function, arguments = self._resolve(args, kwargs)
@@ -134,6 +153,29 @@ class TunedFunction:
         parameters = self._function.signature.parameters
         required = (name for name, parameter in parameters.items() if parameter.default is parameter.empty)
         return {name: configs[0][name] for name in required if name in configs[0] and name not in arguments}
+
+
+class _Choice:
+    """A function with its compile-time arguments filled in. The tracer sees only its token, whatever those hold."""
+
+    def __init__(self, function: JITFunction, arguments: Config) -> None:
+        self._function, self.token = function, torch_op.enrol(self)
+        self._static = {name: value for name, value in arguments.items() if name not in function._run_time}
+
+    def _traced(self, *_: object) -> Any:
+        return self._function._traced((), self._static)
+
+    def _specialisation(self, _: object) -> Any:
+        return self._function._specialisation(self._function._defaults | self._static)
+
+
+@torch_op.untraced
+def _tune_while_tracing(token: str, positional: int, names: Sequence[str], boxed: Sequence[str], *samples: Any) -> str:
+    given = [(name, value.item() if name in boxed else value) for name, value in zip(names, samples)]
+    tuned = torch_op.enrolled[token]
+    choice = _Choice(*tuned._resolve([value for _, value in given[:positional]], dict(given[positional:])))
+    tuned._in_graphs.append(choice)
+    return choice.token
 
 
 def autotune(

@@ -104,7 +104,7 @@ class JITFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_traced():
-            return torch_op.call_function(self, args, kwargs)
+            return torch_op.call_function(self, args, kwargs, self._token)
         try:
             return self._call(*args, **kwargs)
         except TilewrightError as error:

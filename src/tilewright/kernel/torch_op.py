@@ -60,27 +60,31 @@ def _operator_name(token: str) -> str:
     return _register(enrolled[token])
 
 
-def call_function(function: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A jitted function under the tracer, which is made to fix every value that the choice of kernel depends on."""
+def call_function(function: JITFunction, args: Sequence[Any], kwargs: Mapping[str, Any], owner: str) -> Any:
+    """A jitted function under the tracer, which is made to fix every value that the choice of kernel depends on.
+
+    `owner` is the token of the function, or of something that stands in for it with more arguments filled in.
+    """
     if not function._eager:
-        token = _lazy_kernel(function._token, _fixed(args), _fixed(tuple(kwargs.items())))
+        token = _lazy_kernel(owner, fixed(args), fixed(tuple(kwargs.items())))
         return lambda *given: call(token, given)
     arguments = {**function._defaults, **function._by_name(args, kwargs)}
-    static = _fixed(tuple((name, arguments[name]) for name in function._static if name in arguments))
+    static = fixed(tuple((name, arguments[name]) for name in function._static if name in arguments))
     present = tuple(name for name in function._run_time if arguments.get(name) is not None)
     constants = tuple(
-        (constant, _fixed((arguments[name].shape if field == "shape" else arguments[name].stride())[axis]) * scale)
-        for constant, name, field, axis, scale in _sources(function._token, static, present)
+        (constant, fixed((arguments[name].shape if field == "shape" else arguments[name].stride())[axis]) * scale)
+        for constant, name, field, axis, scale in _sources(owner, static, present)
     )
-    token, parameters = _eager_kernel(function._token, static, constants)
+    token, parameters = _eager_kernel(owner, static, constants)
     return call(token, [arguments[name] for name in parameters])
 
 
-def _fixed(value: Any) -> Any:
+def fixed(value: Any) -> Any:
+    """The value as a constant of the graph."""
     from torch.fx.experimental import symbolic_shapes
 
     if isinstance(value, tuple):
-        return tuple(_fixed(item) for item in value)
+        return tuple(fixed(item) for item in value)
     if type(value) is float and _has_symbolic_floats():
         return symbolic_shapes.guard_scalar(value)
     return index(value) if type(value) is int else value
