@@ -20,6 +20,7 @@ from tilewright.cuda.architecture import architecture
 from tilewright.diagnostics import InternalError, TilewrightWarning
 from tilewright.ir.statements import For
 from tilewright.ir.traverse import contains, find
+from tilewright.isa.moves import AsyncCopy
 from tilewright.isa.tensor_core import Wgmma
 from tilewright.isa.tma import TensorLoad, TensorStore
 from tilewright.passes.pack_shared import SharedMemoryExceeded
@@ -27,6 +28,7 @@ from tilewright.runtime import binding, host, planning, targets
 
 ARCHITECTURES = ("sm_80", "sm_90a")
 TIMINGS = ("late", "early")
+_ASYNCHRONOUS = (AsyncCopy, TensorLoad, TensorStore, Wgmma)
 FEATURES = ("wgmma", "TMA", "multi-stage rings", "persistent blocks")
 
 
@@ -92,7 +94,7 @@ class Trial:
             first = next(lowerings)
             codegen.generate(first, architecture(arch))
         self.reached |= _features(first)
-        for timing in TIMINGS:
+        for timing in TIMINGS if contains(first.body, *_ASYNCHRONOUS) else TIMINGS[:1]:
             self.run(first, arch, timing, arch)
         with _running(way := f"{arch} fallback"):
             plainer = list(lowerings) if fallback else []

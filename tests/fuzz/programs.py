@@ -1,6 +1,7 @@
 """Whole programs: from a seed, or as a Hypothesis strategy."""
 
 import random
+from math import prod
 
 from hypothesis import strategies as st
 
@@ -28,6 +29,8 @@ def write(rng, multiprocessors=MULTIPROCESSORS):
             {None: 12, control.tiled_product: 3, control.attention: 1, control.loop: 3, control.running_sum: 2}
         )
     grid = _grid(d, multiprocessors)
+    if prod(grid) > 4:
+        d.extents = [extent for extent in d.extents if extent <= 64]
     d.counters = [Counter(name, count) for name, count in zip(("bx", "by", "bz"), grid)]
     extents = ", ".join(d.scalar(count) if d.chance(15) else str(count) for count in grid)
     with d.under(f"with T.Kernel({extents}, threads={d.threads}) as ({', '.join(c.name for c in d.counters)},):"):
