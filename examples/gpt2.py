@@ -96,9 +96,9 @@ def compare_logits(name="distilbert/distilgpt2", prompt="The quick brown fox jum
 
 
 def training_step(model, tokens):
-    model.zero_grad()
-    model(tokens, labels=tokens, use_cache=False).loss.backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    """Gives each parameter's gradient."""
+    names, parameters = zip(*model.named_parameters())
+    return dict(zip(names, torch.autograd.grad(model(tokens, labels=tokens, use_cache=False).loss, parameters)))
 
 
 def compare_gradients(device, batch, **sizes):
@@ -114,9 +114,13 @@ def compare_gradients(device, batch, **sizes):
 
 
 def race(steps):
-    rounds = [[do_bench(step, _n_warmup=1, _n_repeat=3, return_mode="median") for step in steps] for _ in range(3)]
-    stock, ours = map(statistics.median, zip(*rounds))
-    print(f"a step takes {ours:.1f} ms, and {stock:.1f} ms in stock PyTorch: {stock / ours:.2f} times its speed")
+    """A slow host may not keep the GPU busy, so the kernels' own time is given too."""
+    for what, backend, turns in (("a step takes", "event", 3), ("its kernels take", "cupti", 1)):
+        options = {"_n_warmup": 1, "_n_repeat": 3, "backend": backend, "return_mode": "median"}
+        stock, ours = map(
+            statistics.median, zip(*([do_bench(step, **options) for step in steps] for _ in range(turns)))
+        )
+        print(f"{what} {ours:.1f} ms, and {stock:.1f} ms in stock PyTorch: {stock / ours:.2f} times its speed")
 
 
 if __name__ == "__main__":

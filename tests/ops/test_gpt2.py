@@ -56,4 +56,4 @@ def test_a_cache_of_keys_works_and_padding_is_refused(gpt2):
 def test_a_training_step_on_the_gpu(gpt2, capsys):
     gpt2.race(gpt2.compare_gradients("cuda", 4, n_layer=2, vocab_size=50304))
     output = capsys.readouterr().out
-    assert ": right" in output and "times its speed" in output
+    assert ": right" in output and output.count("times its speed") == 2

@@ -57,9 +57,11 @@ def is_contiguous(array: Array) -> bool:
 
 
 def contiguous(array: Array) -> Array:
-    if array is None or is_contiguous(array):
-        return array
-    return array.contiguous() if is_torch(array) else array.copy(order="C")
+    if array is None:
+        return None
+    if is_torch(array):
+        return array.contiguous()
+    return array if array.flags.c_contiguous else array.copy(order="C")
 
 
 def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = None) -> Array:

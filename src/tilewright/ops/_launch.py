@@ -31,7 +31,9 @@ def _kernel(program: Any, *arguments: Any, **tiles: Any) -> Any:
 
 def _stored(matrix: Array) -> tuple[Array, bool]:
     """The matrix or its transpose, whichever is contiguous, and whether that is the transpose."""
-    return (matrix.T, True) if not is_contiguous(matrix) and is_contiguous(matrix.T) else (contiguous(matrix), False)
+    if is_contiguous(matrix):
+        return matrix, False
+    return (transpose, True) if is_contiguous(transpose := matrix.T) else (contiguous(matrix), False)
 
 
 def matmul(a: Array, b: Array, bias: Array, scale: Array, activation: str | None, out_dtype: str) -> Array:

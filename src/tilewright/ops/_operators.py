@@ -95,15 +95,15 @@ _define("gather", "(Tensor data, Tensor indices, int axis) -> Tensor", lambda da
 
 def _matmul_gradients(ctx: Any, d_out: Array) -> tuple[Array, ...]:
     """With no activation: `ops.matmul` applies that afterwards when a gradient is wanted."""
-    a, b, scale = ctx.saved_tensors
-    d_bias = d_out.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-    d_out = d_out.to(a.dtype)
+    a, b, bias, scale = ctx.saved_tensors
+    d_bias = d_out.sum(0, dtype=torch.promote_types(d_out.dtype, bias.dtype)) if ctx.needs_input_grad[2] else None
+    d_out, dtype = d_out.to(a.dtype), dtype_of(a)
 
     def product(left: Array, right: Array, like: Array) -> Array:
         # A gradient is stored as its tensor is, or the optimiser would have to transpose it.
         if not like.is_contiguous() and like.T.is_contiguous():
-            return run("matmul", right.T, left.T, None, scale, None, dtype_of(like)).T
-        return run("matmul", left, right, None, scale, None, dtype_of(like))
+            return run("matmul", right.T, left.T, None, scale, None, dtype).T
+        return run("matmul", left, right, None, scale, None, dtype)
 
     d_a = product(d_out, b.T, a) if ctx.needs_input_grad[0] else None
     return d_a, product(a.T, d_out, b) if ctx.needs_input_grad[1] else None, d_bias
@@ -120,7 +120,7 @@ def _gather_gradients(ctx: Any, d_out: Array) -> tuple[Array]:
     return (run("scatter", zeros, *ctx.saved_tensors, d_out, None, ctx.options[2], "add"),)
 
 
-_differentiate("matmul", lambda out, a, b, bias, scale, *_: (a, b, scale), _matmul_gradients)
+_differentiate("matmul", lambda out, *inputs: inputs[:4], _matmul_gradients)
 _differentiate("attention", lambda results, *inputs: (*inputs[:3], *results, *inputs[3:5]), _attention_gradients)
 _differentiate(
     "norm",
