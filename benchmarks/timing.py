@@ -6,7 +6,8 @@ from functools import cache
 
 import torch
 
-FLUSH_BYTES = 256 << 20
+FLUSH_BYTES, FLUSH_SECONDS = 256 << 20, 1e-4
+CYCLES_PER_SECOND = 2e9
 HOST_CALLS = 200  # few enough that the launch queue never fills, which would make the host wait for the GPU
 
 
@@ -20,18 +21,20 @@ def _flusher():
     return torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
 
 
-def _flushed_launches(call, count):
-    """Each launch's time and the time of all. The flush also hides the host's part of a launch."""
+def _flushed_launches(call, count, lead=0.0):
+    """Each launch's time, and the host's for one. The GPU idles first, `lead` seconds a launch, so that it never waits."""
     flusher = _flusher()
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
+    torch.cuda._sleep(int(count * lead * CYCLES_PER_SECOND))
     began = time.perf_counter()
     for start, end in events:
         flusher.zero_()
         start.record()
         call()
         end.record()
+    queued = time.perf_counter() - began
     torch.cuda.synchronize()
-    return [start.elapsed_time(end) * 1e-3 for start, end in events], time.perf_counter() - began
+    return [start.elapsed_time(end) * 1e-3 for start, end in events], queued / count
 
 
 def on_device(call, device, burst):
@@ -41,8 +44,9 @@ def on_device(call, device, burst):
         call()
         return time.perf_counter() - began
     time.sleep(3 * burst)  # a card that never rests meets its power limit and slows down
-    _, two = _flushed_launches(call, 2)
-    return statistics.median(_flushed_launches(call, max(3, round(2 * burst / two)))[0])
+    times, on_host = _flushed_launches(call, 2)
+    count = min(max(3, round(burst / max(min(times) + FLUSH_SECONDS, on_host))), HOST_CALLS // 4)
+    return statistics.median(_flushed_launches(call, count, lead=on_host)[0])
 
 
 def on_host(call, device, burst):

@@ -126,7 +126,10 @@ class _KernelWriter:
         if root.scope is Scope.LOCAL and not root.shape:
             yield f"{out.type(root.dtype)} {out.name(root)} = {scalar.constant(out, 0, root.dtype)};"
         elif root.scope is Scope.LOCAL:
-            yield f"alignas(16) {out.type(root.dtype)} {out.name(root)}[{max(root.size_bytes // root.dtype.bytes, 1)}];"
+            # Storing half a byte reads the other half, and C++ may drop all that follows from an unset value.
+            packed = root.dtype.bits < 8 or any(view.base is root for view in self._buffers)
+            count = max(root.size_bytes // root.dtype.bytes, 1)
+            yield f"alignas(16) {out.type(root.dtype)} {out.name(root)}[{count}]{' = {}' * packed};"
         for view in (buffer for buffer in self._buffers if buffer.base is root):
             if out.array(view) != out.name(root):
                 start = out.name(root) if root.shape or root.scope is Scope.GLOBAL else f"&{out.name(root)}"

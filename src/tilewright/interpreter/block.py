@@ -35,7 +35,7 @@ class Block:
     def __init__(self, launch: Launch, number: int) -> None:
         self.launch, self.run, self.kernel = launch, launch.run, launch.kernel
         self.number, self.indices = number, launch.indices(number)
-        self.places: dict[Buffer, Place] = dict(self.run.tensors)
+        self.places: dict[Buffer, Place] = dict(launch.places)
         self.storages: dict[Buffer, Storage] = {}
         self.segments: list[Threads] = []
         self.alive = np.arange(-(-self.kernel.threads // WARP) * WARP) < self.kernel.threads

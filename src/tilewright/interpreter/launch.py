@@ -16,11 +16,14 @@ from tilewright.interpreter.hazards import BlockRaces
 from tilewright.interpreter.lanes import Lanes, Run
 from tilewright.interpreter.machine import Threads
 from tilewright.interpreter.masks import without
+from tilewright.interpreter.memory import Place
 from tilewright.interpreter.progress import Progress
 from tilewright.interpreter.statements import compile_kernel
 from tilewright.interpreter.survey import Survey
+from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Element
 from tilewright.ir.program import Kernel
+from tilewright.ir.traverse import buffers_in
 from tilewright.isa.machine import Wait
 
 _START = Wait(lambda: True, lambda: "to start")
@@ -42,6 +45,8 @@ class Launch:
         self.survey = Survey(kernel, run.options)
         self.locators: dict[Element, Locator] = {}
         self._body = compile_kernel(run, kernel, keeps_order=not kernel.lowered and len(self.survey.segments) > 1)
+        self.places: dict[Buffer, Place] = {}
+        self._views = [buffer for buffer in buffers_in(kernel.body) if buffer.base and buffer.scope is Scope.GLOBAL]
         self._grid: tuple[int, ...] = ()
         self._at_barrier: set[Block] = set()
         self.grid_barriers = self.sweeps = 0
@@ -56,6 +61,9 @@ class Launch:
         for tensor, place in run.tensors.items():
             contested = count > 1 and tensor in self.survey.contested
             place.storage.watch = BlockRaces(place, count, not self.survey.signals) if contested else None
+        # A group of lanes carries only the values that its statements name, which a view's extents need not be.
+        known = (v for v in self._views if all(e.variables <= host.values.keys() for e in v.shape + v.strides))
+        self.places = run.tensors | {view: host.place(view) for view in known if view.root in run.tensors}
         resident: dict[Block, list[_Segment]] = {}
         with Progress(kernel.name, count) as progress:
             for number in range(count):

@@ -63,6 +63,7 @@ def matmul(card: Card, m: int, n: int, element_bytes: int, out_bytes: int) -> Sh
 
     fitting = [shape for shape in (hopper if card.hopper else others) if shape[0] * shape[1] * out_bytes <= 1 << 16]
     rows, cols, k_bytes, threads, _ = min(fitting, key=cost)
+    rows = min(rows, max(power_of_two(m), 16))
     # Away from Hopper, half the shared memory leaves room for a second block on each SM.
     room = card.shared_bytes - (32 << 10) if card.hopper else card.shared_bytes // 2
     stages = max(2, min(room // ((rows + cols) * k_bytes), 6 if card.hopper else 4))

@@ -17,6 +17,7 @@ from tilewright.ir.dtypes import UINT8
 from tilewright.ir.expr import Const, Element, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, If, Let, Stmt, Store
+from tilewright.ir.sums import split
 from tilewright.ir.traverse import branch, map_blocks, map_operands
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.escapes import Extern
@@ -76,7 +77,7 @@ class _Lowering:
     def _is_proven(self, test: Expr, known: Known) -> bool:
         if (gap := margin(test)) is None:
             return False
-        if any((gap - other).low >= 0 for other in known):
+        if any((gap - (other - 1) * _ratio(gap, other)).low > 0 for other in known):
             return True
         worst = least(gap, {var: self._extents[var] for var in gap.variables if var in self._extents})
         return worst is not None and self._context.informed(worst).low > 0
@@ -135,6 +136,12 @@ class _Lowering:
         taken = replace(lowered, result=old), Store(kept, old, at=at)
         yield from branch(guard, taken, (Store(kept, Const(0, old.dtype), at=at),))
         yield Let(lowered.result, kept, at=at)
+
+
+def _ratio(a: Expr, b: Expr) -> int:
+    """How many of `b` would cancel one of its terms in `a`, and at least one."""
+    ours, theirs = split(a)[0], split(b)[0]
+    return max(min((ours[atom] // scale for atom, scale in theirs.items() if atom in ours), default=1), 1)
 
 
 def _assuming(known: Known, condition: Expr) -> Known:

@@ -18,7 +18,6 @@ from tilewright.ir.statements import Block, Role, Stmt
 from tilewright.ir.traverse import children
 
 VECTOR_BYTES = 16
-KNOBS: dict[str, int] = {}
 
 
 class Tactic(Enum):

@@ -24,7 +24,7 @@ from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import Effects, branch, contains, effects, find, renew, substitute_in
 from tilewright.isa.base import WARPGROUP, Instruction
 from tilewright.isa.tensor_core import WgmmaWait
-from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.register_budget import BASE_REGISTERS, budget, fragment_registers
 from tilewright.passes.rewriting import rewrite_blocks
 from tilewright.passes.slots import has_producer
@@ -117,9 +117,7 @@ def _with_product_in_flight(kernel: Kernel, loop: For, context: Context) -> tupl
     work = [stmt for stmt in loop.body if not _ring(stmt)]
     releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
     match work:
-        case [Gemm(unit="wgmma") as gemm] if (
-            KNOBS.get("fly", kernel.threads == WARPGROUP) and gemm.a.buffer.scope is Scope.SHARED
-        ):
+        case [Gemm(unit="wgmma") as gemm] if kernel.threads == WARPGROUP and gemm.a.buffer.scope is Scope.SHARED:
             if releases and all(release.ring.depth > 2 for release in releases):
                 context.remark("overlap", "each product is issued before the previous one has ended", gemm.at)
                 flying = replace(gemm, asynchronous=True)

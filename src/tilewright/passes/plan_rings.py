@@ -26,7 +26,7 @@ from tilewright.isa.base import WARP, Instruction
 from tilewright.isa.escapes import Assert, Breakpoint, Extern, Print
 from tilewright.isa.sync import Barrier, WarpBarrier
 from tilewright.isa.warp import Shuffle, Vote
-from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.liveness import is_live_after, overwrites
 from tilewright.passes.register_budget import can_afford_producer
 from tilewright.passes.slicing import project, support
@@ -150,7 +150,7 @@ def _can_lead(load: _Load) -> bool:
 def _for_producer(kernel: Kernel, loads: list[_Load], context: Context) -> list[_Load]:
     """The loads that a producer role should take, or none if the kernel is better off without one."""
     wanted = context.options.warp_specialization and context.allows(Tactic.SPECIALIZATION) and context.has("tma")
-    if not wanted or not contains(kernel.body, Gemm) or KNOBS.get("nows"):
+    if not wanted or not contains(kernel.body, Gemm):
         return []
     if reason := _role_obstacle(kernel):
         context.remark("pipeline", f"there is no producer warp: {reason}", kernel.at, missed=True)

@@ -16,7 +16,7 @@ from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import effects, find
 from tilewright.isa.base import WARP, WARPGROUP
 from tilewright.layout import Layout
-from tilewright.passes.context import KNOBS, Context, Tactic
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.liveness import Fate, fate
 
 REGISTERS_PER_SM = 65536
@@ -95,9 +95,7 @@ def shared_bytes_for(blocks_per_sm: int, context: Context) -> int:
 def resident_blocks(kernel: Kernel, shared_bytes: int, context: Context) -> int:
     """How many blocks, each with a producer, a multiprocessor should hold."""
     useful = -(-product(kernel.grid).high // TYPICAL_SM_COUNT)
-    for count in range(
-        min(useful, KNOBS.get("blocks", MOST_BLOCKS_PER_SM)) if context.allows(Tactic.OCCUPANCY) else 1, 1, -1
-    ):
+    for count in range(min(useful, MOST_BLOCKS_PER_SM) if context.allows(Tactic.OCCUPANCY) else 1, 1, -1):
         registers = budget(kernel, count)
         fits = registers.entry >= _least_entry(kernel) and registers.consumer >= consumer_needs(kernel)
         if fits and shared_bytes <= shared_bytes_for(count, context):

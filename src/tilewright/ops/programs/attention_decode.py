@@ -84,18 +84,21 @@ def attention_decode(problem, splits, has_lengths=False, block_m=64, block_n=64,
                     part_lse[b, head + i, split] = T.log2(total[i]) + peak[i] * scale
 
         with T.Kernel(p.heads, p.batch, threads=128) as (head, b):
+            shares = T.alloc_fragment((splits,), "float32")
+            largest = T.alloc_fragment((1,), "float32")
+            whole = T.alloc_fragment((1,), "float32")
+            weighted = T.alloc_fragment((splits, dim), "float32")
             merged = T.alloc_fragment((dim,), "float32")
-            largest = T.alloc_var("float32", init=LOWEST)
-            shares = T.alloc_var("float32", init=TINY)
-            T.clear(merged)
-            for split in T.serial(splits):
-                largest = T.max(largest, part_lse[b, head, split])
-            for split in T.serial(splits):
-                share = T.exp2(part_lse[b, head, split] - largest)
-                shares += share
-                for j in T.Parallel(dim):
-                    merged[j] += share * parts[b, head, split, j]
+            T.copy(part_lse[b, head, :], shares)
+            T.fill(largest, LOWEST)
+            T.reduce_max(shares, largest, dim=0, clear=False)
+            for split in T.Parallel(splits):
+                shares[split] = T.exp2(shares[split] - largest[0])
+            T.reduce_sum(shares, whole, dim=0)
+            for split, j in T.Parallel(splits, dim):
+                weighted[split, j] = shares[split] * parts[b, head, split, j]
+            T.reduce_sum(weighted, merged, dim=0)
             for j in T.Parallel(dim):
-                Out[b, head, j] = merged[j] / shares
+                Out[b, head, j] = merged[j] / T.max(whole[0], TINY)
 
     return attention_decode

@@ -43,6 +43,8 @@ def gemm(
         scale: T.Tensor((1,), "float32"),
         bias: T.Tensor((n,), bias_dtype or out_dtype),
     ):
+        if activation and out_dtype != "float32":  # its error is far below the result's rounding
+            T.annotate_pass_configs({tilewright.PassConfigKey.TL_ENABLE_FAST_MATH: True})
         with T.Kernel(T.ceildiv(n, block_n), T.ceildiv(m, block_m), threads=threads) as (bx, by):
             a = T.alloc_shared((block_k, block_m) if transpose_a else (block_m, block_k), dtype)
             b = T.alloc_shared((block_n, block_k) if transpose_b else (block_k, block_n), dtype)

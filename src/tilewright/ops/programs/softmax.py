@@ -34,30 +34,38 @@ def softmax(rows, cols, dtype="bfloat16", block_rows=1, threads=256):
 def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512):
     """Walks each row twice: for its maximum and sum, then to write it. `rows` may be None."""
     rows = T.dynamic("rows") if rows is None else rows
+    tiles = -(-(cols + 7 * bool(cols % 8)) // block_cols)
 
     @T.prim_func
     def long_softmax(X: T.Tensor((rows, cols), dtype), Y: T.Tensor((rows, cols), dtype)):
+        flat_x, flat_y = T.view(X, (rows * cols,)), T.view(Y, (rows * cols,))
         with T.Kernel(rows, threads=threads) as row:
             x = T.alloc_fragment((block_cols,), "float32")
             peak = T.alloc_fragment((1,), "float32")
             previous = T.alloc_fragment((1,), "float32")
             total = T.alloc_fragment((1,), "float32")
 
+            # Tiles start up to seven elements before the row, where 16-byte accesses can.
+            start, early = T.int64(row) * cols // 8 * 8, row % 8 * cols % 8
             T.fill(peak, -T.max_value("float32"))  # finite, so that a stretch of masked entries gives no NaN
             T.clear(total)
-            for tile in T.serial(T.ceildiv(cols, block_cols)):
-                T.copy(X[row, tile * block_cols], x)
+            for tile in T.serial(tiles):
+                T.copy(flat_x[start + tile * block_cols], x)
                 for j in T.Parallel(block_cols):
-                    x[j] = T.if_then_else(tile * block_cols + j < cols, x[j], -T.infinity("float32"))
+                    column = tile * block_cols + j - early
+                    x[j] = T.if_then_else(column >= 0 and column < cols, x[j], -T.infinity("float32"))
                 T.copy(peak, previous)
                 T.reduce_max(x, peak, dim=0, clear=False)
                 for j in T.Parallel(block_cols):
                     x[j] = T.exp(x[j] - peak[0])
                 total[0] *= T.exp(previous[0] - peak[0])
                 T.reduce_sum(x, total, dim=0, clear=False)
-            for tile in T.serial(T.ceildiv(cols, block_cols)):
+            for tile in T.serial(tiles):
+                T.copy(flat_x[start + tile * block_cols], x)
                 for j in T.Parallel(block_cols):
-                    Y[row, tile * block_cols + j] = T.exp(X[row, tile * block_cols + j] - peak[0]) / total[0]
+                    column = tile * block_cols + j - early
+                    if column >= 0 and column < cols:
+                        flat_y[start + tile * block_cols + j] = T.exp(x[j] - peak[0]) / total[0]
 
     return long_softmax
 
