@@ -22,7 +22,7 @@ def _flusher():
 
 
 def _flushed_launches(call, count, lead=0.0):
-    """Each launch's time, and the host's for one. The GPU idles first, `lead` seconds a launch, so that it never waits."""
+    """Each launch's time, and the host's for one. The GPU first idles `lead` seconds a launch, so as never to wait."""
     flusher = _flusher()
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
     torch.cuda._sleep(int(count * lead * CYCLES_PER_SECOND))

@@ -45,7 +45,7 @@ from tilewright.passes.roles import find_roles
 from tilewright.passes.shared_layouts import choose_shared_layouts
 from tilewright.passes.split_roles import split_roles
 from tilewright.passes.sub_byte import unpack_sub_bytes
-from tilewright.passes.team_barriers import name_team_barriers
+from tilewright.passes.team_barriers import join_roles_at_barriers, name_team_barriers
 from tilewright.passes.thread_count import fit_thread_count, free_registers
 from tilewright.passes.tile_order import order_tiles
 from tilewright.passes.tile_stores import store_through_tma
@@ -115,10 +115,9 @@ def prepare(program: Program) -> Program:
         return replace(stmt, body=serialize_inner_loops(stmt.body)) if isinstance(stmt, Parallel) else None
 
     program = verify_host_code(bind_loops(replace(program, body=transform(program.body, unnest))))
-    program = _for_each_kernel(
-        program,
-        lambda kernel: split_at_grid_barriers(warn_of_mistakes(find_roles(check_limits(kernel)), program.options)),
-    )
+    options = program.options
+    program = _for_each_kernel(program, lambda k: join_roles_at_barriers(find_roles(check_limits(k)), options))
+    program = _for_each_kernel(program, lambda k: split_at_grid_barriers(warn_of_mistakes(k, options)))
     check(program)
     return program
 

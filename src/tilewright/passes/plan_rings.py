@@ -150,7 +150,7 @@ def _can_lead(load: _Load) -> bool:
 def _for_producer(kernel: Kernel, loads: list[_Load], context: Context) -> list[_Load]:
     """The loads that a producer role should take, or none if the kernel is better off without one."""
     wanted = context.options.warp_specialization and context.allows(Tactic.SPECIALIZATION) and context.has("tma")
-    if not wanted or not contains(kernel.body, Gemm):
+    if not wanted or not context.has("setmaxnreg") or not contains(kernel.body, Gemm):
         return []
     if reason := _role_obstacle(kernel):
         context.remark("pipeline", f"there is no producer warp: {reason}", kernel.at, missed=True)

@@ -8,13 +8,28 @@ from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import ZERO
 from tilewright.ir.dtypes import UINT32
 from tilewright.ir.expr import Const
-from tilewright.ir.program import Kernel
+from tilewright.ir.program import Kernel, Options
 from tilewright.ir.statements import Block, Stmt
 from tilewright.ir.traverse import walk
 from tilewright.isa.base import WARP
 from tilewright.isa.sync import NAMED_BARRIERS, Barrier, BarrierArrive, WarpBarrier
-from tilewright.passes.context import Context
+from tilewright.passes.context import Context, statements
 from tilewright.passes.rewriting import rewrite
+
+
+def join_roles_at_barriers(kernel: Kernel, options: Options) -> Kernel:
+    """With implicit barriers off, `T.sync_threads()` is CUDA's: roles that all have one meet there."""
+
+    def is_plain(stmt: Stmt, team: range) -> bool:
+        return isinstance(stmt, Barrier) and stmt.threads is None and len(team) < kernel.threads
+
+    if options.implicit_barriers:
+        return kernel
+    meeting = {thread for stmt, team in statements(kernel) if is_plain(stmt, team) for thread in team}
+    if len(meeting) < kernel.threads:
+        return kernel
+    everyone = Const(-(-kernel.threads // WARP) * WARP)
+    return rewrite(kernel, lambda stmt, team: (replace(stmt, threads=everyone),) if is_plain(stmt, team) else None)  # type: ignore[call-arg]
 
 
 def name_team_barriers(kernel: Kernel, context: Context) -> Kernel:
