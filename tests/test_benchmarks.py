@@ -7,10 +7,11 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import programs
+from benchmarks import chart, programs
 from benchmarks.__main__ import main, run
 from benchmarks.case import Candidate
 from benchmarks.session import Entry, Row, Settings
@@ -97,3 +98,12 @@ def test_bad_options(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_the_chart_shows_each_side_against_the_vendor():
+    sides = {"tilewright": {"seconds": 1.0}, "triton": {"seconds": 2.0}, "vendor": {"seconds": 1.1}}
+    rows = [{"suite": "gemm", "case": "<1024>", "sides": sides}, {"suite": "launch", "case": "other", "sides": sides}]
+    labels = [
+        node.text for node in ElementTree.fromstring(chart.draw({"machine": {"device": "H200"}, "results": rows}))
+    ]
+    assert labels[labels.index("GEMM <1024>") :] == ["GEMM <1024>", None, "1.10", None, "0.55", None, "vendor"]

@@ -1,7 +1,10 @@
 """Runs each example in every mode. An example checks its own answer, and exits with a message if that is wrong."""
 
+import os
 import re
 import runpy
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -61,3 +64,16 @@ def test_code_in_the_docs(page, mode, tmp_path):
     script.write_text("\n".join(blocks))
     with mode.active():
         runpy.run_path(str(script))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("name", ["gemm", "flash_attention"])
+def test_ragged_sizes_under_memcheck(name):
+    command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", sys.executable, EXAMPLES / f"{name}.py"]
+    # Without PyTorch's pool, each tensor is an allocation whose ends the tool knows.
+    done = subprocess.run(
+        command, env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout + done.stderr
+    assert done.stdout.count("on the NVIDIA") == 2
