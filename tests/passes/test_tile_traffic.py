@@ -6,7 +6,10 @@ import pytest
 import tilewright
 import tilewright.language as T
 from tests.support.modes import ON_GPU, SIMULATED, modes
-from tests.support.remarks import said
+from tests.support.remarks import lowered, said
+from tilewright.ir.traverse import walk
+from tilewright.isa.moves import AsyncCopy, AsyncWait
+from tilewright.isa.tensor_core import Wgmma
 
 M, N, K, TILE = 200, 64, 96, 64
 on_hopper = modes(SIMULATED[1], ON_GPU[0])
@@ -92,6 +95,30 @@ def test_stores(mode, numbers, store, dtype):
     }
     np.testing.assert_array_equal(c, wanted.get(store, whole))
     assert "leaves through TMA" in remarks
+
+
+@modes(*SIMULATED, *ON_GPU)
+def test_a_small_load_that_tma_cannot_make_starts_before_the_product(mode, numbers):
+    @T.prim_func
+    def scaled(A: T.Tensor((N, K), "float16"), by: T.Tensor((300,), "float32"), C: T.Tensor((N, N), "float32")):
+        with T.Kernel(1, threads=128):
+            a, factors = T.alloc_shared((N, 32), "float16"), T.alloc_shared((N,), "float32")
+            part, total = T.alloc_fragment((N, N), "float32"), T.alloc_fragment((N, N), "float32")
+            T.clear(total)
+            for k in T.Pipelined(K // 32, num_stages=1):
+                T.copy(A[0, k * 32], a)
+                T.gemm(a, a, part, transpose_B=True, clear_accum=True)
+                T.copy(by[k * 65], factors)
+                for i, j in T.Parallel(N, N):
+                    total[i, j] += part[i, j] * factors[j]
+            T.copy(total, C)
+
+    a, by, c = numbers("float16", N, K), numbers("float32", 300), np.zeros((N, N), "f4")
+    mode.run(kernel := tilewright.compile(scaled), a, by, c)
+    parts = np.split(a.astype("f8"), 3, axis=1)
+    np.testing.assert_array_equal(c, sum(x @ x.T * by[k * 65 :][:N] for k, x in enumerate(parts)))
+    order = [type(stmt) for stmt in walk(lowered(kernel).body) if isinstance(stmt, AsyncCopy | Wgmma | AsyncWait)]
+    assert order == [AsyncCopy, Wgmma, AsyncWait]
 
 
 @on_hopper

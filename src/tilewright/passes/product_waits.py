@@ -13,6 +13,7 @@ from tilewright.ir.statements import Block, Break, Continue, Role, Stmt
 from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import contains, effects, find, transform
 from tilewright.isa.base import Instruction
+from tilewright.isa.moves import AsyncCommit, AsyncWait
 from tilewright.isa.tensor_core import WgmmaWait
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import rewrite_blocks
@@ -64,7 +65,7 @@ def _place(block: Block) -> Iterator[Stmt]:
 
 
 def _needs(stmt: Stmt, gemm: Gemm) -> bool:
-    if isinstance(stmt, Await | Produce):
+    if isinstance(stmt, Await | Produce | AsyncCommit | AsyncWait):
         return False
     if isinstance(stmt, Release):
         return not effects(gemm).reads.isdisjoint(stmt.ring.buffers)
