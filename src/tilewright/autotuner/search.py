@@ -46,6 +46,8 @@ class Settings:
     manual_check_prog: Callable[..., Any] | None = None
     cache_input_tensors: bool = False
     """Has no effect: candidates with the same parameters always get the same inputs."""
+    enable_grouped_compile: bool = False
+    """Has no effect: candidates always compile in parallel."""
     backend: str = "event"
     early_stop: bool = False
     """Spend no more time on a candidate whose first runs take `early_stop_factor` times the best so far."""
