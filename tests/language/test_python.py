@@ -310,3 +310,25 @@ def test_a_shape_mixes_with_tuples_and_its_extents_are_constants():
     kernel(x := count(2, 8))
     same(x, [[1] * 8, [8] * 8])
     assert "unroll 4" in kernel.get_kernel_source()
+
+
+@every_mode
+def test_continue_ends_one_iteration_of_any_loop(mode):
+    @jit
+    def kernel(y: T.Tensor((3, 200), "int32")):
+        with T.Kernel(1, threads=32):
+            held = T.alloc_fragment(200, "int32")
+            T.clear(held)
+            for i in T.Parallel(200):
+                if i % 3 == 0:
+                    continue
+                held[i] = i
+                y[0, i] = i
+            T.copy(held, y[1, :])
+            for i in T.vectorized(200):
+                if i % 3 == 0:
+                    continue
+                y[2, i] = i
+
+    mode.run(kernel, y := zeros(3, 200, dtype="int32"))
+    same(y, [count(200) * (count(200) % 3 > 0)] * 3)
