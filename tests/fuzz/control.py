@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
-from tests.fuzz import arithmetic, moves, products
+from tests.fuzz import arithmetic, moves, products, threads
 from tests.fuzz.draft import EXACT, SMALL, Counter
 from tests.fuzz.tensors import lookup
 from tests.fuzz.values import block_condition, mask
@@ -224,6 +224,7 @@ def _softmax(d, scores, peak, total, dtype):
 
 
 _STEPS = {moves.load: 3, moves.copy: 4, moves.reload: 1, moves.take_part: 1, moves.overwrite_part: 1, moves.view: 2}
-_STEPS |= {moves.store: 1, moves.histogram: 1, moves.by_threads: 1, products.product: 4}
+_STEPS |= {moves.store: 1, moves.histogram: 1, threads.by_threads: 1, products.product: 4}
 _STEPS |= {arithmetic.compute: 5, arithmetic.update: 4, arithmetic.reduce: 5, arithmetic.reduce_in_loop: 2}
 _STEPS |= {arithmetic.scan: 2, moves.transpose: 1, moves.through_global: 1, moves.store_some_rows: 1}
+_STEPS |= {threads.diverge: 1, threads.walk: 1, threads.poke: 1, moves.exchange: 1}

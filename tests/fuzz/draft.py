@@ -53,7 +53,7 @@ class Draft:
         self.rng, self.threads, self.extents = rng, threads, extents
         self.lines, self.params, self.tiles, self.counters = [], [], [], []
         self.depth, self.shared_bytes, self.tidy = 0, 0, False
-        self.in_role = False
+        self.in_role, self.flags = False, None
         self._indent, self._names = 0, 0
 
     # Hypothesis shrinks towards the first option, and towards `False`.

@@ -5,7 +5,7 @@ from math import prod
 
 from tests.fuzz.draft import BYTES, EXACT, SMALL
 from tests.fuzz.tensors import window
-from tests.fuzz.values import Value, element, expression, fitted, mask
+from tests.fuzz.values import block_condition, element, expression, fitted, mask
 
 
 def loaded(d, shape, dtype, scope=None):
@@ -16,7 +16,20 @@ def loaded(d, shape, dtype, scope=None):
 
 def refill(d, tile):
     dtype = d.dtype() if d.awkward(12) else tile.dtype
-    if d.awkward(20):
+    if d.chance(8):
+        source, shift = window(d, tile.shape, dtype), d.pick(1, 16)
+        with d.under(f"if {block_condition(d)}:"):
+            d.emit(f"T.copy({source.region(d)}, {tile.name})")
+        with d.under("else:"):
+            moved = replace(source, origin=(f"{source.origin[0]} + {shift}", *source.origin[1:]))
+            d.emit(f"T.copy({moved.region(d)}, {tile.name})")
+    elif d.chance(8):
+        source = window(d, tile.shape, dtype)
+        with d.each(tile.shape) as indices:
+            axis, index = d.pick(*zip(source.extents, indices))
+            inside = f"{source.origin[axis]} + {index} < {source.name}.shape[{axis}] - {d.pick(0, 0, 1)}"
+            d.emit(f"{tile.at(*indices)} = T.if_then_else({inside}, {source.at(*indices)}, T.cast(0, '{dtype}'))")
+    elif d.awkward(20):
         flip = -1 if d.chance(25) else 1
         source = window(d, tile.shape[::flip], dtype)
         with d.each(tile.shape) as indices:
@@ -24,6 +37,10 @@ def refill(d, tile):
     elif tile.scope == "shared" and dtype == tile.dtype and not d.loops and d.awkward(10):
         source = window(d, tile.shape, dtype).region(d)
         d.emit(f"T.async_copy({source}, {tile.name})", "T.ptx_wait_group(0)", "T.sync_threads()")
+    elif tile.scope == "shared" and dtype == tile.dtype and not (d.loops or d.in_role) and d.awkward(10):
+        landed, source = d.name("landed"), window(d, tile.shape, dtype).region(d)
+        d.emit(f"{landed} = T.alloc_barrier({d.threads})", f"T.tma_copy({source}, {tile.name}, barrier={landed})")
+        d.emit(f"T.barrier_arrive({landed})", f"T.barrier_wait({landed}, 0)")
     else:
         hint = ", disable_tma=True" * d.awkward(5)
         d.emit(f"T.copy({window(d, tile.shape, dtype).region(d)}, {tile.name}{hint})")
@@ -173,6 +190,16 @@ def _atomic(d, tile):
         d.emit(f"T.atomic_{operator}({target.at(*indices)}, {fitted(element(tile, *indices), dtype, limit).text})")
 
 
+def exchange(d):
+    """Atomics whose old values are used, each on an element of its own."""
+    tile, dtype = some_tile(d), d.pick("int32", "float32")
+    place, result = window(d, tile.shape, dtype, exclusive=True, stem="y"), d.allocate(tile.shape, dtype)
+    with d.each(tile.shape) as indices:
+        operands = f"{place.at(*indices)}, {fitted(element(tile, *indices), dtype, SMALL).text}"
+        d.emit(f"{result.at(*indices)} = T.atomic_{d.pick('add', 'max')}({operands}, return_prev=True)")
+    d.offer(result)
+
+
 def histogram(d):
     tile, dtype = some_tile(d), d.pick("int32", "float32")
     bins = d.allocate((d.pick(7, 1, 32),), dtype, "shared", SMALL * prod(tile.shape))
@@ -183,27 +210,3 @@ def histogram(d):
             place = bins.at(f"({fitted(value, 'int32').text} + {indices[0]}) % {bins.shape[0]}")
             d.emit(f"T.atomic_add({place}, {fitted(value, dtype, SMALL).text})")
     d.offer(bins)
-
-
-def by_threads(d):
-    """Hand-indexed code between tile operations: each thread gathers a few elements into a local array."""
-    tile = some_tile(d)
-    if tile.scope != "shared":
-        tile = converted(d, tile, tile.dtype, "shared")
-    width, mine, thread = d.pick(4, 1, 2, 3, 8), d.name("mine"), "T.get_thread_binding()"
-    result = d.allocate((d.threads, width), tile.dtype, "shared", tile.bound)
-    if d.in_role or "fragment" in (tile.scope, result.scope):
-        return d.offer(tile)
-    d.emit(f'{mine} = T.alloc_local(({width},), "{tile.dtype}")')
-    flat = f"(({thread} + {d.pick(0, 1, 33)}) * {width} + e)"
-    indices = (f"{flat} // {prod(tile.shape[axis + 1 :])} % {extent}" for axis, extent in enumerate(tile.shape))
-    with d.under(f"for e in T.{d.pick('serial', 'vectorized', 'unroll')}({width}):"):
-        d.emit(f"{mine}[e] = {element(tile, *indices).text}")
-    value = Value(f"{mine}[e]", tile.dtype, tile.bound)
-    if d.threads % 32 == 0 and tile.dtype in ("float32", "int32", "float16") and d.chance(30):
-        with d.under(f"for e in T.serial({width}):"):
-            d.emit(f"{value.text} = T.shfl_xor({value.text}, {d.pick(1, 4, 16)})")
-    row = d.pick(thread, f"{d.threads - 1} - {thread}")
-    with d.under(f"for e in T.{d.pick('serial', 'vectorized')}({width}):"):
-        d.emit(f"{result.at(row, 'e')} = {value.text}")
-    return d.offer(result)

@@ -5,7 +5,7 @@ from math import prod
 
 from hypothesis import strategies as st
 
-from tests.fuzz import control
+from tests.fuzz import control, moves
 from tests.fuzz.draft import Counter, Draft
 from tests.fuzz.script import Script
 from tilewright.interpreter.host import MULTIPROCESSORS
@@ -36,6 +36,8 @@ def write(rng, multiprocessors=MULTIPROCESSORS):
     with d.under(f"with T.Kernel({extents}, threads={d.threads}) as ({', '.join(c.name for c in d.counters)},):"):
         if d.chance(15):
             d.emit(f'T.use_swizzle({d.pick(2, 3, 8)}, order="{d.pick("row", "column")}")')
+        if d.chance(20):
+            d.flags = moves.loaded(d, (4,), d.pick("int32", "int8"))
         if core:
             control.steps(d, d.pick(0, 0, 0, 1))
             core(d)

@@ -39,6 +39,7 @@ def block_condition(d):
         lambda: f"{counter.name} <= {other.name}",
         lambda: f"{counter.name} < {d.scalar(d.pick(1, 0, 2, 9))}",
         lambda: f"{lookup(d, counter)} >= -1",
+        lambda: f"{d.flags.at(f'{counter.name} % 4') if d.flags and not d.in_role else counter.name} >= 0",
     )()
 
 
