@@ -11,7 +11,9 @@ import ctypes
 import os
 import statistics
 import tempfile
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -63,8 +65,8 @@ def c_call(library, name, tensors, sizes):
     return checked
 
 
-def race(case, calls, t, rounds, burst):
-    want, seconds = case.reference(t), {side: [] for side in calls}
+def race(case, calls, t, want, rounds, burst):
+    seconds = {side: [] for side in calls}
     for call in calls.values():
         case.check(call, t, want)
     for turn in range(rounds):
@@ -73,37 +75,53 @@ def race(case, calls, t, rounds, burst):
     return {side: statistics.median(samples) for side, samples in seconds.items()}
 
 
-def library_bytes(folder):
+def weigh(folder, executor):
     kernel = program("tilewright", "ops.gemm.gemm")(4096, 4096, 4096, stages=3)
-    bundle = tilewright.export(kernel, Path(folder, "one"), ARCHS)
-    return {file.name: file.stat().st_size for file in sorted(bundle.glob("lib/lib*"))}
+    bundle = tilewright.export(kernel, Path(folder, "one"), ARCHS, executor=executor)
+    for file in sorted(bundle.glob("lib/lib*")):
+        print(f"{file.name} of one 4096x4096x4096 GEMM for {ARCHS}: {file.stat().st_size} bytes", flush=True)
+
+
+def export_both(kernels, folder, executor):
+    for mode in MODES:
+        tilewright.export(kernels, Path(folder, mode), ARCHS, mode=mode, executor=executor)
+
+
+def compare(folder, executor, rounds, burst):
+    kernels, cases = work()
+    with ThreadPoolExecutor(2) as background:  # while this thread compiles for the JIT
+        pending = [
+            background.submit(export_both, kernels, folder, executor),
+            background.submit(weigh, folder, executor),
+        ]
+        tensors = [case.tensors("cuda") for case, *_ in cases]
+        wanted = [case.reference(t) for (case, *_), t in zip(cases, tensors)]
+        jitted = [kernels[name].bind(*arguments(t)) for (_, name, arguments, _), t in zip(cases, tensors)]
+    for future in pending:
+        future.result()
+    libraries = {mode: open_library(folder, mode) for mode in MODES}
+    for (case, name, arguments, sizes), t, want, jit in zip(cases, tensors, wanted, jitted):
+        calls = {"jit": jit} | {mode: c_call(libraries[mode], name, arguments(t), sizes) for mode in MODES}
+        seconds = race(case, calls, t, want, rounds, burst)
+        ratios = ", ".join(f"{mode} {seconds['jit'] / seconds[mode]:.3f}" for mode in MODES)
+        print(f"{case.title}: JIT {seconds['jit'] * 1e6:.1f} us a call; {ratios}", flush=True)
+    print(torch.cuda.get_device_name())
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.exported", description=__doc__)
     parser.add_argument("--rounds", type=int, default=10, help="turns that each side takes")
-    parser.add_argument("--burst", type=float, default=10, help="milliseconds of launches in a turn")
+    parser.add_argument("--burst", type=float, default=5, help="milliseconds of launches in a turn")
     parser.add_argument("--size-only", action="store_true", help="only weigh the library, which needs no GPU")
     options = parser.parse_args()
-    if not options.size_only and not torch.cuda.is_available():
+    if not options.size_only and not torch.cuda.device_count():  # unlike is_available, this does not start CUDA
         parser.error("PyTorch sees no GPU; --size-only needs none")
-    with tempfile.TemporaryDirectory() as folder:
-        for name, size in library_bytes(folder).items():
-            print(f"{name} of one 4096x4096x4096 GEMM for {ARCHS}: {size} bytes")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(8, get_context("fork")) as executor:
+        executor.submit(int).result()  # forks the workers now, before CUDA and any thread start
         if options.size_only:
-            return
-        kernels, cases = work()
-        for mode in MODES:
-            tilewright.export(kernels, Path(folder, mode), ARCHS, mode=mode)
-        libraries = {mode: open_library(folder, mode) for mode in MODES}
-        for case, name, arguments, sizes in cases:
-            t = case.tensors("cuda")
-            calls = {"jit": partial(kernels[name], *arguments(t))}
-            calls |= {mode: c_call(libraries[mode], name, arguments(t), sizes) for mode in MODES}
-            seconds = race(case, calls, t, options.rounds, options.burst / 1e3)
-            ratios = ", ".join(f"{mode} {seconds['jit'] / seconds[mode]:.3f}" for mode in MODES)
-            print(f"{case.title}: JIT {seconds['jit'] * 1e6:.1f} us; {ratios}", flush=True)
-        print(torch.cuda.get_device_name())
+            weigh(folder, executor)
+        else:
+            compare(folder, executor, options.rounds, options.burst / 1e3)
 
 
 if __name__ == "__main__":
