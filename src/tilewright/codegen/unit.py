@@ -91,9 +91,8 @@ class _KernelWriter:
         return f"{self._pointer_type(argument)}{self._restrict(argument)} {out.name(argument)}"
 
     def _restrict(self, tensor: Buffer) -> str:
-        """Other blocks may write what a kernel both reads and writes, so nothing is promised about that."""
-        touched = effects(self._kernel)
-        return "" if self._kernel.cooperative and tensor in touched.writes else " __restrict__"
+        """It lets the compiler move accesses across barriers and fences, so only what nobody writes may have it."""
+        return "" if tensor in effects(self._kernel).writes else " __restrict__"
 
     def _pointer_type(self, buffer: Buffer) -> str:
         external = any(buffer.root in effects(call).buffers for call in find(self._kernel.body, Extern))

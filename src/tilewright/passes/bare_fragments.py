@@ -16,16 +16,18 @@ from tilewright.ir.arithmetic import nodes
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Address, Load
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, Role, Stmt, Store
+from tilewright.ir.statements import Block, Break, Continue, For, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Combine, Gemm, Parallel, Reduce, elementwise, parallel
 from tilewright.ir.traverse import (
     buffers_in,
     children,
+    contains,
     effects,
     expressions,
     map_blocks,
     renew,
     replace_buffers,
+    transform,
     walk,
 )
 from tilewright.isa.atomics import Atomic
@@ -80,11 +82,27 @@ def encloses(outer: range, inner: range) -> bool:
 
 
 def separate_teams(kernel: Kernel, context: Context) -> Kernel:
-    """Teams that use one fragment side by side each get their own. A loop that sets it for them all sets each."""
+    """Teams that use one fragment side by side each get their own. A loop that sets it for them all sets each.
+
+    One that carries values from a team to another lives in shared memory instead.
+    """
     for buffer, teams in teams_using(kernel).items():
-        if len(teams) > 1:
+        if _changes_hands(kernel, buffer, teams):
+            context.remark("layout", f"{buffer.name} lives in shared memory, to reach other threads", buffer.at, True)
+            kernel = moved(kernel, [buffer], Scope.SHARED)
+        elif len(teams) > 1:
             kernel = _separate(kernel, buffer, teams)
     return kernel
+
+
+def _changes_hands(kernel: Kernel, buffer: Buffer, teams: list[range]) -> bool:
+    if buffer.reduction or not contains(kernel.body, Role):
+        return False
+    uses = [(stmt, team) for stmt, team in statements(kernel) if not stmt.blocks and buffer in effects(stmt).buffers]
+    if any(isinstance(stmt, Gemm) and team not in teams for stmt, team in uses):
+        return True
+    writers = [team for stmt, team in uses if buffer in effects(stmt).writes]
+    return len(teams) > 1 and not all(any(encloses(writer, team) for writer in writers) for team in teams)
 
 
 def _separate(kernel: Kernel, buffer: Buffer, teams: list[range]) -> Kernel:
@@ -161,6 +179,9 @@ def _visit_shared(kernel: Kernel, visiting: set[Buffer]) -> Kernel:
 
     def rule(stmt: Stmt, team: range) -> Block | None:
         whole = not any(inner.collective or isinstance(inner, Role) for inner in walk((stmt,)))
+        # A jump out of it would skip the copy back.
+        outside_loops = transform((stmt,), lambda inner: () if isinstance(inner, For | Loop) else None)
+        whole = whole and not (contains(outside_loops, Break, Continue) and mirrors.keys() & effects(stmt).writes)
         wanted = effects(stmt).buffers if whole and not isinstance(stmt, PinRegisters) else _own_fragments(stmt)
         swaps = {buffer: mirror for buffer, mirror in mirrors.items() if buffer in wanted}
         if not swaps:

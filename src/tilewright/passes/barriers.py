@@ -140,7 +140,7 @@ class _Placer:
         own = self._touches(stmt, team, by_hand)
         if isinstance(stmt, AsyncWait):  # the copies land now, each for its own thread
             landed = (
-                Touch(buffer, True, False, stmt, team, by_hand) for buffer in self._lagging if buffer in self._watched
+                Touch(buffer, True, None, stmt, team, by_hand) for buffer in self._lagging if buffer in self._watched
             )
             return (stmt,), _Summary({}, dict.fromkeys(landed))
         if isinstance(stmt, Copy | Parallel | AsyncCopy) and (targets := _awaited_by_hand(stmt)):

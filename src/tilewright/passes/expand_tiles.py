@@ -13,12 +13,22 @@ from math import isqrt
 from tilewright.ir.arithmetic import ONE, ZERO, all_of, apply, cast, equal, less, negate, select
 from tilewright.ir.buffers import Buffer, Region, Scope, is_static
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import Element, Expr, Load
+from tilewright.ir.expr import Element, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
 from tilewright.ir.statements import Block, Break, Continue, For, If, Loop, Stmt, Store
 from tilewright.ir.tiles import Copy, Parallel, Reduce, Scan, assign, elementwise, identity, parallel
-from tilewright.ir.traverse import branch, buffers_in, contains, map_elements, substitute_in, transform
+from tilewright.ir.traverse import (
+    branch,
+    buffers_in,
+    contains,
+    effects,
+    expressions,
+    find,
+    map_elements,
+    substitute_in,
+    transform,
+)
 from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import local, repeat, rewrite
@@ -156,7 +166,8 @@ def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
         loop = replace(loop, body=_without_continue(loop.body))
         single = {var: extent - 1 for var, extent in zip(loop.vars, loop.extents) if extent is ONE}
         loop = replace(loop, body=substitute_in(loop.body, single)) if single else loop
-        return loop if is_static(loop.extents) else _with_constant_extents(loop)
+        loop = loop if is_static(loop.extents) else _with_constant_extents(loop)
+        return loop if is_static(loop.extents) else _with_constant_extents(_with_serial_sums(loop))
 
     body = map_elements(kernel.body, views, through_base) if views else kernel.body
     return replace(kernel, body=transform(body, rule))
@@ -179,10 +190,48 @@ def _continues(stmt: Stmt) -> bool:
     return contains(outside_loops, Continue)
 
 
-def _with_constant_extents(loop: Parallel) -> Parallel:
-    accesses = elements(loop.body, Scope.FRAGMENT)
-    if not accesses:
+def _with_serial_sums(loop: Parallel) -> Parallel:
+    """An axis of unknown length becomes a serial loop if iterations along it store to one element of a fragment."""
+    targets = [store.target for store in find(loop.body, Store)]
+    stored = [target for target in targets if target.buffer.scope is Scope.FRAGMENT and not target.buffer.reduction]
+    kept, body = [], loop.body
+    for var, extent in zip(loop.vars, loop.extents):
+        if not is_static([extent]) and any(_is_fixed_along(target, var, loop) for target in stored):
+            body = (For(var, extent, body, at=loop.at),)
+        else:
+            kept.append((var, extent))
+    if body is loop.body:
         return loop
+    return Parallel(tuple(var for var, _ in kept), tuple(extent for _, extent in kept), body, at=loop.at)
+
+
+def _is_fixed_along(element: Element, var: Var, loop: Parallel) -> bool:
+    return element.variables <= {*loop.vars, *effects(loop).uses} - {var}
+
+
+def _certain_elements(block: Block) -> set[Element]:
+    """Those that an iteration must reach if it is to have any effect."""
+    match block:
+        case (If(then=then, otherwise=()),):
+            return _certain_elements(then)
+    found: set[Element] = set()
+    for stmt in block:
+        if isinstance(stmt, If):
+            found |= _certain_elements(stmt.then) & _certain_elements(stmt.otherwise) if stmt.otherwise else set()
+        elif isinstance(stmt, For) and stmt.extent.low > 0:
+            found |= _certain_elements(stmt.body) if len(block) == 1 else set()
+        roots = expressions(stmt)
+        while roots:
+            if (expr := roots.pop()).buffers:
+                found.update([expr] if isinstance(expr, Element) else [])
+                roots += expr.args[:1] if isinstance(expr, Op) and expr.name in ("select", "and", "or") else expr.args
+    return found
+
+
+def _with_constant_extents(loop: Parallel) -> Parallel:
+    if not elements(loop.body, Scope.FRAGMENT):
+        return loop
+    accesses = [access for access in _certain_elements(loop.body) if access.buffer.scope is Scope.FRAGMENT]
     extents, tests = list(loop.extents), []
     for axis, (var, extent) in enumerate(zip(loop.vars, loop.extents)):
         if not is_static([extent]):

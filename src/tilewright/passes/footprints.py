@@ -34,7 +34,8 @@ _AXES = tuple(Var(f"axis{number}") for number in range(16))
 class Touch:
     operand: Operand
     writes: bool
-    atomic: bool
+    atomic: str | None
+    """The operator of an atomic whose result goes unused: two of these commute if they are alike."""
     stmt: Stmt
     """The collective statement that it is part of, or the statement that each thread runs."""
     team: range
@@ -117,7 +118,10 @@ def touches(stmt: Stmt, team: range, kernel: Kernel, by_hand: bool, context: Con
             else:
                 visible = buffer.scope is Scope.SHARED and not buffer.arrive_counts
             if visible:
-                atomic = isinstance(inner, Atomic) and operand is inner.target and inner.operator != "exchange"
+                atomic = None
+                if isinstance(inner, Atomic) and operand is inner.target and inner.operator != "exchange":
+                    # Between threads, atomics on a tensor order themselves as the program says.
+                    atomic = "any" if buffer.scope is Scope.GLOBAL else None if inner.result else inner.operator
                 yield Touch(operand, writes, atomic, stmt, team, by_hand, kernel.thread, by_warp)
 
 
@@ -128,7 +132,7 @@ def conflict(earlier: Touch, later: Touch, kernel: Kernel, across: For | None = 
     if earlier.root is not later.root:
         spans = kernel.placement.get(earlier.root), kernel.placement.get(later.root)
         return spans[0] is not None and spans[1] is not None and overlap(spans[0], spans[1])
-    if earlier.atomic and later.atomic:
+    if earlier.atomic and earlier.atomic == later.atomic:
         return False
     if earlier.root.scope is Scope.GLOBAL:
         return _conflict_in_tensor(earlier, later, across)

@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from dataclasses import replace
 from math import prod
 
+from tilewright.diagnostics import ProgramError
 from tilewright.ir.buffers import Buffer, Scope, constants, is_static
 from tilewright.ir.expr import Load
 from tilewright.ir.program import Kernel
@@ -203,7 +204,10 @@ class _Inference:
 
     def torn_reducers(self) -> list[Buffer]:
         updates = (access for accesses in self._accesses.values() for access in accesses if access.is_partial)
-        return [a.buffer for a in updates if not a.is_held(self._loops[a.loop], self.fragments[a.buffer])]
+        torn = [a.buffer for a in updates if not a.is_held(self._loops[a.loop], self.fragments[a.buffer])]
+        # A loop of unknown extents may send any iteration to any thread.
+        dealt = buffers_in(loop for loop in self._teams if not is_static(loop.extents))
+        return torn + [b for b in dealt if b.reduction and self.fragments[b].replicas < self.fragments[b].thread_count]
 
     def settle(self, loop: Parallel) -> Block:
         """The loop with its layout, between the copies that its conflicts need."""
@@ -220,6 +224,12 @@ class _Inference:
                 return (loop if fits else replace(loop, layout=None),)
         mirrors = {b: replace(b, name=f"{b.name}_shared", scope=Scope.SHARED, reduction=None) for b in conflicts}
         for buffer in conflicts:
+            if not encloses(self._teams[loop], self.fragments[buffer].team):
+                raise ProgramError(
+                    f"the layout of {buffer.name} gives some of it to threads that do not run this loop",
+                    loop.at,
+                    fix="pass the values through shared memory",
+                )
             message = f"{buffer.name} passes through shared memory: this loop's threads do not hold what they use of it"
             self._context.remark("layout", message, loop.at, missed=True)
         before = [self._mirror(b, mirror, b, loop) for b, mirror in mirrors.items() if not overwrites(loop, b)]

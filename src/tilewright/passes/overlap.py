@@ -46,7 +46,7 @@ def overlap_products(kernel: Kernel, context: Context) -> Kernel:
             steady, ending = parts or _with_product_in_flight(kernel, loop, context)
             yield from branch(runs, steady) if ending else steady
             # Slots that the ending does not need are given back first, so that the next tile's loads can start.
-            while rest and isinstance(rest[0], Release) and not _touches(rest[0]).conflicts_with(effects(*ending)):
+            while rest and isinstance(rest[0], Release) and not _touches(rest[0]).conflicts_with(_touches(*ending)):
                 yield rest.pop(0)
             yield from branch(runs, ending)
 
@@ -54,10 +54,11 @@ def overlap_products(kernel: Kernel, context: Context) -> Kernel:
 
 
 def _touches(*block: Stmt) -> Effects:
-    """Effects, counting a ring's statements as writes to its buffers."""
+    """Effects, counting a ring's statements as writes to its buffers, and a wait as reading what it retires."""
     own = effects(*block)
     marks = (stmt for stmt in block if isinstance(stmt, Await | Release))
-    return replace(own, writes=own.writes.union(*(stmt.ring.buffers for stmt in marks)))
+    retired = {region.buffer.root for wait in find(block, WgmmaWait) for region in wait.retires}
+    return replace(own, reads=own.reads | retired, writes=own.writes.union(*(stmt.ring.buffers for stmt in marks)))
 
 
 def _ring(stmt: Stmt) -> Ring | None:
@@ -81,6 +82,8 @@ def _rotated(kernel: Kernel, loop: For, context: Context) -> tuple[Block, Block]
     reason = None
     if _touches(*tail).conflicts_with(_touches(*head, *(stmt for stmt in body[end:] if stmt not in tail))):
         reason = "it cannot be moved past what follows it"
+    elif any(not effects(*middle).buffers.isdisjoint(ring.buffers) for ring in own_rings):
+        reason = "the arithmetic before it needs its operand too"
     elif not effects(*tail).uses <= effects(loop).uses | {loop.var}:
         reason = "it needs values that its own trip computes"
     elif any(effects(stmt).reads & effects(loop).writes for stmt in tail if isinstance(stmt, Produce)):

@@ -23,6 +23,7 @@ from tilewright.passes.distribute import distribute
 from tilewright.passes.early_loads import start_loads_early
 from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles, tidy_loops
 from tilewright.passes.fast_math import approximate_math
+from tilewright.passes.finished_reducers import free_finished_reducers
 from tilewright.passes.grid_barriers import split_at_grid_barriers
 from tilewright.passes.hand_copies import fit_hand_copies
 from tilewright.passes.host_values import hoist_host_values
@@ -64,6 +65,7 @@ PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     skip_masks,
     choose_products,
     tidy_loops,
+    free_finished_reducers,
     fold_clears,
     # Who holds what.
     place_bare_fragments,

@@ -67,12 +67,15 @@ def plan_rings(kernel: Kernel, context: Context) -> Kernel:
     layouts = dict(kernel.layouts)
 
     def visit(block: Block) -> Block:
-        groups: dict[tuple[Stmt, Stmt], list[_Load]] = {}
+        groups: dict[tuple[Stmt, Stmt, Stmt | None], list[_Load]] = {}
         for load in chosen:
             if load.stmt in block:
-                groups.setdefault((load.first_use, load.last_use), []).append(load)
+                # A group is loaded where its last load stands, so no load joins one beyond a change to what it reads.
+                between = block[block.index(load.stmt) + 1 : block.index(load.first_use)]
+                limit = next((s for s in between if effects(s).writes & effects(load.stmt).reads), None)
+                groups.setdefault((load.first_use, load.last_use, limit), []).append(load)
         parts = {stmt: [map_blocks(stmt, visit)] for stmt in block}
-        for (first, last), group in groups.items():
+        for (first, last, _), group in groups.items():
             slots = {load.tile: replace(load.tile) for load in group}
             layouts.update({slot: layouts[tile] for tile, slot in slots.items() if tile in layouts})
             ring = Ring(tuple(slots.values()), group[0].depth, across_roles)

@@ -14,13 +14,14 @@ import numpy as np
 
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import FALSE, all_of, as_index, cast, nodes, rewriter, with_args
+from tilewright.ir.buffers import Scope
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Op, Var
 from tilewright.ir.operators import COMPARISONS
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, If, Let, Role, Stmt
+from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt
 from tilewright.ir.tiles import Parallel
-from tilewright.ir.traverse import branch, map_blocks, walk
+from tilewright.ir.traverse import branch, contains, effects, map_blocks, walk
 from tilewright.isa.base import WARP, Instruction
 from tilewright.isa.sync import SetRegisters
 from tilewright.isa.warp import Shuffle
@@ -39,6 +40,24 @@ def _needs_team(block: Block) -> bool:
     )
 
 
+def _loops_over_shared(stmt: If) -> bool:
+    """Such a loop may need barriers, and cannot be lifted out of the branch to have them."""
+    loops = (s for s in walk((stmt,)) if isinstance(s, Loop) or (isinstance(s, For) and not _is_plain(s)))
+    return any(buffer.scope is Scope.SHARED for buffer in effects(*loops).writes)
+
+
+def _is_plain(loop: For) -> bool:
+    return not loop.extent.variables and not contains(loop.body, Break, Continue)
+
+
+def _can_meet(roles: Block | None) -> bool:
+    """Whether each of the roles has more than one thread, and is a range that a barrier can serve."""
+    teams = [role.threads for role in roles or () if isinstance(role, Role)]
+    in_one_warp = (team.start // WARP == (team.stop - 1) // WARP for team in teams)
+    served = all(small or not (team.start | team.stop) % WARP for team, small in zip(teams, in_one_warp))
+    return served and any(len(team) > 1 for team in teams)
+
+
 class _Finder:
     def __init__(self, thread: Var) -> None:
         self._thread = thread
@@ -53,6 +72,8 @@ class _Finder:
                 yield from self._role(stmt, stmt.body, threads, team)
             elif isinstance(stmt, If) and _needs_team((stmt,)) and (roles := self._split(stmt, team)) is not None:
                 yield from roles
+            elif isinstance(stmt, If) and _loops_over_shared(stmt) and _can_meet(roles := self._split(stmt, team)):
+                yield from roles or ()
             else:
                 yield stmt if isinstance(stmt, Parallel) else map_blocks(stmt, lambda body: self.visit(body, team))
 

@@ -78,7 +78,8 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
         return replace(kernel, body=transform(kernel.body, lambda s: s.body if isinstance(s, Produce) else None))
     splitter = _Splitter(kernel, context)
     producer, consumer = splitter.producer(), splitter.consumer(kernel.body, {})
-    producer, consumer = splitter.with_tickets(renew(producer), consumer)
+    producer, consumer = splitter.with_tickets(producer, consumer)
+    producer = renew(producer)
     placement, end = dict(splitter.placement), kernel.shared_bytes
     for buffer in sorted(effects(*producer, *consumer).buffers, key=lambda buffer: buffer.serial):
         if buffer.scope is Scope.SHARED and buffer not in placement:
@@ -192,10 +193,11 @@ class _Splitter:
         self._context.counters.append(counter)
 
         def rest(loop: For, ticket: Expr) -> Block:
-            naming = loop.body[0]
+            naming, number = computing.body[0], cast(ticket, INDEX)
             assert isinstance(naming, Let)
-            number = cast(ticket, INDEX)
-            return (If(at_most(total, number), (Break(at=at),), at=at), replace(naming, value=number), *loop.body[1:])
+            # A producer whose loads are the same for every tile has no such statement.
+            work = (stmt for stmt in loop.body if not (isinstance(stmt, Let) and stmt.var is naming.var))
+            return (If(at_most(total, number), (Break(at=at),), at=at), replace(naming, value=number), *work)
 
         upcoming, drawn = local("ticket", (), INT32).load(), Var("drawn", INT32, 0)
         acquire, slot = channel.take(channel.empty, loading)

@@ -7,7 +7,8 @@ from tilewright.ir.expr import Expr, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Parallel
-from tilewright.ir.traverse import bound_by, buffer_of, children, expressions
+from tilewright.ir.traverse import bound_by, buffer_of, children, effects, expressions, find, read_by
+from tilewright.passes.context import statements
 
 
 class Uniformity:
@@ -15,6 +16,12 @@ class Uniformity:
 
     def __init__(self, kernel: Kernel) -> None:
         self._varying: set[Var | Buffer | Stmt] = {kernel.thread}
+        # A role's variable is the same for its own threads, but not for others who read it.
+        for role in find(kernel.body, Role):
+            own = set(role.threads)
+            mixed = (stmt for stmt, team in statements(kernel) if not own.issuperset(team) and not own.isdisjoint(team))
+            read = {buffer_of(operand).root for stmt in mixed for operand in read_by(stmt)}
+            self._varying.update(b for b in effects(role).writes & read if b.scope is Scope.LOCAL)
         known = 0
         while known != len(self._varying):
             known = len(self._varying)

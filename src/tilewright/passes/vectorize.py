@@ -268,7 +268,9 @@ class _Vectorizer:
             if start is None or not size or (others and (writes or any(use.writer for use in others))):
                 continue
             fixed = [
-                test for test in group[0].path if all(test in use.path for use in group) and self._is_fixed(test, body)
+                test
+                for test in group[0].path
+                if test is not FALSE and all(test in use.path for use in group) and self._is_fixed(test, body)
             ]
             held = temporary(f"{element.buffer.name}_lanes", self._width, element.dtype)
             if writes:
