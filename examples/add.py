@@ -1,8 +1,7 @@
 """The smallest kernel: each block adds one tile of two vectors."""
 
-import tilewright.language as T
-
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

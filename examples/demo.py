@@ -6,11 +6,11 @@ import time
 import flash_attention
 import gemm
 from harness import check, exact, on_gpu
-from tilewright.profiler import do_bench
 
 from tilewright.ops.programs.attention import attention
 from tilewright.ops.programs.attention_problem import AttentionProblem
 from tilewright.ops.programs.gemm import gemm as gemm_program
+from tilewright.profiler import do_bench
 
 
 def race(title, flops, ours, theirs):

@@ -4,9 +4,8 @@ A sweep reads what other blocks wrote in the sweep before, so T.sync_grid() stan
 the GPU at once: the grid is small, and each block takes several tiles.
 """
 
-import tilewright.language as T
-
 import tilewright
+import tilewright.language as T
 
 
 @T.macro

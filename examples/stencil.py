@@ -1,8 +1,7 @@
 """Heat diffusion from plain loops. With no T.Kernel, each parallel loop becomes a launch of its own, in order."""
 
-import tilewright.language as T
-
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

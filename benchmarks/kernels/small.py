@@ -1,8 +1,7 @@
 """Tile programs that each show the cost of one thing."""
 
-import tilewright.language as T
-
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

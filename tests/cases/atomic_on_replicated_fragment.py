@@ -2,9 +2,9 @@
 its atomic add and its in-place add to global memory are not repeated per holder."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

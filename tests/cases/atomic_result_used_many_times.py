@@ -2,9 +2,9 @@
 used in conditions, indices and stored values."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

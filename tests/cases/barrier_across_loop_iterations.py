@@ -2,9 +2,9 @@
 the loops after it, also from one trip of the enclosing serial loop to the next."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

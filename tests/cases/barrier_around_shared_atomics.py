@@ -2,9 +2,9 @@
 the loop that reads the table back sees the increments of every thread."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

@@ -2,9 +2,9 @@
 or an argument differs, even by one float32 step or with an equal Python hash (-1 and -2)."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 def factory_for(gain):

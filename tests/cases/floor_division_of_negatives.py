@@ -2,9 +2,9 @@
 divisors and inside an index; T.truncdiv and T.truncmod round toward zero."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

@@ -2,9 +2,9 @@
 past an edge, and tile stores reach neither the next row nor the next plane."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

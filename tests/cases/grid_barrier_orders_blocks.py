@@ -2,9 +2,9 @@
 of a loop. The blocks can therefore not be run to completion one after another."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

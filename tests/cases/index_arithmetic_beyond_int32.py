@@ -2,9 +2,9 @@
 products alike, even where the final index would fit in 32."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

@@ -2,9 +2,9 @@
 holds the previous trip's data, and the last refill is still there after the loop."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

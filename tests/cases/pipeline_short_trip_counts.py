@@ -2,9 +2,9 @@
 trips: zero, one, fewer than the stages, or more. It neither hangs nor adds a tile."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

@@ -2,9 +2,9 @@
 its own trip, whether no tile, every tile or a scattered few are taken."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

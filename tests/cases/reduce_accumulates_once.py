@@ -2,9 +2,9 @@
 threads hold a copy of the source or of the destination."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

@@ -2,9 +2,9 @@
 or divides the thread count. All values are negative, so a stray zero wins the maximum."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

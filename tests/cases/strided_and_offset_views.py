@@ -2,9 +2,9 @@
 transposed view, the other a window with an odd pitch that starts off 16-byte alignment."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

@@ -2,9 +2,9 @@
 the launch after it still runs, and a sum over no rows is zero."""
 
 import numpy as np
-import tilewright.language as T
 
 import tilewright
+import tilewright.language as T
 
 
 @tilewright.jit

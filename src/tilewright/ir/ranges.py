@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import gcd
 from typing import TYPE_CHECKING
 
-from tilewright.ir.dtypes import INDEX, DType
+from tilewright.ir.dtypes import INDEX, UINT64, DType
 
 if TYPE_CHECKING:
     from tilewright.ir.expr import Expr
@@ -20,7 +20,8 @@ def of_operator(name: str, args: tuple[Expr, ...], dtype: DType) -> Facts:
     if exact is None:
         return *anything, 1
     low, high, divisor = exact
-    if dtype is INDEX or (anything[0] <= low and high <= anything[1]):
+    is_exact = dtype is INDEX and not (name == "cast" and args[0].dtype is UINT64)
+    if is_exact or (anything[0] <= low and high <= anything[1]):
         return low, high, divisor or 1
     return *anything, gcd(divisor, 2 ** (dtype.bits - 1))
 

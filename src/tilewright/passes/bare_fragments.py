@@ -16,7 +16,7 @@ from tilewright.ir.arithmetic import nodes
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Address, Load
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, Break, Continue, For, Loop, Role, Stmt, Store
+from tilewright.ir.statements import Block, Role, Stmt, Store
 from tilewright.ir.tiles import Combine, Gemm, Parallel, Reduce, elementwise, parallel
 from tilewright.ir.traverse import (
     buffers_in,
@@ -27,14 +27,15 @@ from tilewright.ir.traverse import (
     map_blocks,
     renew,
     replace_buffers,
-    transform,
     walk,
 )
 from tilewright.isa.atomics import Atomic
+from tilewright.isa.sync import ThreadExit
 from tilewright.isa.tensor_core import PinRegisters
 from tilewright.layout import Layout
 from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context, statements
+from tilewright.passes.liveness import may_jump
 from tilewright.passes.rewriting import rewrite
 from tilewright.passes.uniformity import Uniformity
 
@@ -161,7 +162,7 @@ def place_bare_fragments(kernel: Kernel, context: Context) -> Kernel:
     shared, visiting = [], set()
     for buffer in bare:
         small = prod(buffer.static_shape) <= LARGEST_REPLICATED or buffer.reduction
-        if small and buffer not in per_thread and buffer not in layouts:
+        if small and (buffer.reduction or buffer not in per_thread) and buffer not in layouts:
             layouts[buffer] = Layout.replicated(buffer.static_shape, teams[buffer][0])
             continue
         context.remark("layout", f"{buffer.name} goes through shared memory to be indexed freely", buffer.at, True)
@@ -180,8 +181,7 @@ def _visit_shared(kernel: Kernel, visiting: set[Buffer]) -> Kernel:
     def rule(stmt: Stmt, team: range) -> Block | None:
         whole = not any(inner.collective or isinstance(inner, Role) for inner in walk((stmt,)))
         # A jump out of it would skip the copy back.
-        outside_loops = transform((stmt,), lambda inner: () if isinstance(inner, For | Loop) else None)
-        whole = whole and not (contains(outside_loops, Break, Continue) and mirrors.keys() & effects(stmt).writes)
+        whole = whole and not (may_jump((stmt,)) and mirrors.keys() & effects(stmt).writes)
         wanted = effects(stmt).buffers if whole and not isinstance(stmt, PinRegisters) else _own_fragments(stmt)
         swaps = {buffer: mirror for buffer, mirror in mirrors.items() if buffer in wanted}
         if not swaps:
@@ -200,9 +200,12 @@ def _visit_shared(kernel: Kernel, visiting: set[Buffer]) -> Kernel:
 def _store_once(kernel: Kernel, former_fragments: set[Buffer]) -> Kernel:
     """A store that all threads would make alike is made once, if it updates memory or passes on a fragment's value."""
     uniformity = Uniformity(kernel)
+    some_left = False
 
     def rule(stmt: Stmt, team: range) -> Block | None:
-        if isinstance(stmt, Parallel) or uniformity.diverges(stmt):
+        nonlocal some_left
+        some_left = some_left or (uniformity.diverges(stmt) and contains((stmt,), ThreadExit))
+        if isinstance(stmt, Parallel) or uniformity.diverges(stmt) or some_left:
             return (stmt,)
         if not isinstance(stmt, Store) or stmt.target.buffer.scope not in (Scope.GLOBAL, Scope.SHARED):
             return None

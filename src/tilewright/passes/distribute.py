@@ -37,6 +37,7 @@ from tilewright.passes.context import Context
 from tilewright.passes.matrix_moves import matrix_move
 from tilewright.passes.panels import by_one_lane, panel_stores
 from tilewright.passes.product_steps import ProductSteps
+from tilewright.passes.reducers import only_contributes
 from tilewright.passes.reductions import Exchange, across_threads, keep_in_first, within_thread
 from tilewright.passes.rewriting import is_among, local, rewrite, team_thread, temporary
 from tilewright.passes.tensor_maps import Boxes, boxes
@@ -181,7 +182,7 @@ def _once(loop: Parallel, is_first: Expr) -> Block:
     touched = effects(loop)
 
     def is_kept_by_all(buffer: Buffer) -> bool:
-        return buffer.scope is Scope.FRAGMENT and not (buffer.reduction and buffer in touched.reads)
+        return buffer.scope is Scope.FRAGMENT and not (buffer.reduction and only_contributes(loop, buffer))
 
     if not any(map(is_kept_by_all, touched.writes)):
         return branch(is_first, loop.body)

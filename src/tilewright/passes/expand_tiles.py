@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from math import isqrt
+from math import isqrt, prod
 
+from tilewright.diagnostics import warn
 from tilewright.ir.arithmetic import ONE, ZERO, all_of, apply, cast, equal, less, negate, select
 from tilewright.ir.buffers import Buffer, Region, Scope, is_static
 from tilewright.ir.dtypes import FLOAT32
@@ -33,6 +34,8 @@ from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import local, repeat, rewrite
 
+LARGEST_STAGED = 2**16
+
 
 def expand_tiles(kernel: Kernel, context: Context) -> Kernel:
     def rule(stmt: Stmt) -> Iterable[Stmt] | None:
@@ -53,10 +56,20 @@ def is_tile_load(copy: Copy) -> bool:
 
 def _copy(copy: Copy) -> Block:
     source, target = copy.source, copy.target
-    if source.buffer.root is target.buffer.root and is_static(source.shape) and not _are_apart(source, target):
-        held = Buffer("held", source.shape, source.buffer.dtype, Scope.FRAGMENT, at=copy.at).whole
-        return elementwise(source, held, copy.at), elementwise(held, target, copy.at)
-    return (elementwise(source, target, copy.at),)
+    if source.buffer.root is not target.buffer.root or source == target or _are_apart(source, target):
+        return (elementwise(source, target, copy.at),)
+    bounds = [min(source.extents[axis].high, source.buffer.shape[axis].high) for axis in source.axes]
+    if not is_static(source.shape) and prod(bounds) > LARGEST_STAGED:
+        warn(
+            f"this copy within {source.buffer.name} has no bound on its size, so its two parts must not overlap",
+            copy.at,
+            "copy it in tiles of a fixed size, or through another tensor",
+        )
+        return (elementwise(source, target, copy.at),)
+    shape = source.shape if is_static(source.shape) else bounds
+    staging = Buffer.of("held", shape, source.buffer.dtype, Scope.FRAGMENT, copy.at)
+    held = Region(staging, staging.whole.origin, source.shape)
+    return elementwise(source, held, copy.at), elementwise(held, target, copy.at)
 
 
 def _are_apart(a: Region, b: Region) -> bool:
@@ -206,7 +219,9 @@ def _with_serial_sums(loop: Parallel) -> Parallel:
 
 
 def _is_fixed_along(element: Element, var: Var, loop: Parallel) -> bool:
-    return element.variables <= {*loop.vars, *effects(loop).uses} - {var}
+    """Whether iterations along `var` may meet at the element: its index lacks `var`, or is not known here."""
+    known = element.variables <= {*loop.vars, *effects(loop).uses} and not any(i.buffers for i in element.args)
+    return var not in element.variables if known else var not in element.args and element.buffer in effects(loop).reads
 
 
 def _certain_elements(block: Block) -> set[Element]:

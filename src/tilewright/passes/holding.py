@@ -13,10 +13,12 @@ from tilewright.ir.arithmetic import ZERO
 from tilewright.ir.buffers import Buffer, constants
 from tilewright.ir.expr import Element, Var
 from tilewright.ir.tiles import Parallel
+from tilewright.ir.traverse import effects
 from tilewright.layout import Digit, Layout
 from tilewright.layout.fitting import fit, guess, tabulate
 from tilewright.passes.bare_fragments import encloses
 from tilewright.passes.enumeration import LARGEST_TABLE, tables, within
+from tilewright.passes.reducers import only_contributes
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,10 @@ class Access:
     def buffer(self) -> Buffer:
         return self.element.buffer
 
-    @property
+    @cached_property
     def is_partial(self) -> bool:
         """An update of a reducer, which any one holder may make."""
-        return self.accumulates and self.buffer.reduction is not None
+        return self.accumulates and self.buffer.reduction is not None and only_contributes(self.loop, self.buffer)
 
     @cached_property
     def _extents(self) -> tuple[int, ...]:
@@ -91,7 +93,9 @@ class Access:
         unsure = [axis for axis in moving if self.loop.vars[axis] not in self.element.args]
         if all(self.loop.vars[axis] not in self.element.variables for axis in unsure):
             return frozenset(unsure)
-        if self._iteration_of is None:
+        # Indices are tried with other variables at zero, which says nothing of those that change inside the loop.
+        shifts = not self.element.variables <= {*self.loop.vars, *effects(self.loop).uses}
+        if self._iteration_of is None or (shifts and self.accumulates and not self._is_one_to_one()):
             return frozenset(unsure if self.accumulates else ())
         iterations, shape = self._iterations(np.arange(prod(self._extents))), self.buffer.static_shape
         indices = self._indices(iterations, 0)
@@ -100,6 +104,17 @@ class Access:
         chosen = self._iteration_of[np.ravel_multi_index([index[inside] for index in indices], shape)]
         witness = self._iterations(chosen)
         return frozenset(axis for axis in unsure if (witness[axis] != iterations[axis][inside]).any())
+
+    def _is_one_to_one(self) -> bool:
+        """Whether no two iterations meet, whatever values the variables bound inside the loop take."""
+        numbers = np.arange(prod(self._extents))
+        given = dict.fromkeys(effects(self.loop).uses, 0) | dict(zip(self.loop.vars, self._iterations(numbers)))
+        if (indices := tables(self.element.args, given)) is None:
+            return False
+        inside, shape = within(indices, self.buffer.static_shape), self.buffer.static_shape
+        reached = np.ravel_multi_index([index[inside] for index in indices], shape)
+        pairs = reached * len(numbers) + np.broadcast_to(numbers, inside.shape)[inside]
+        return len(np.unique(pairs)) == len(np.unique(reached))
 
     def loop_layout(self, layout: Layout) -> Layout | None:
         """The loop layout that puts each iteration with the holders of its element, if iterations share none."""

@@ -31,7 +31,8 @@ from tilewright.passes.coalescing import (
 )
 from tilewright.passes.context import VECTOR_BYTES, Context, statements
 from tilewright.passes.holding import Access
-from tilewright.passes.liveness import overwrites
+from tilewright.passes.liveness import Fate, fate, overwrites
+from tilewright.passes.reducers import only_contributes
 from tilewright.passes.reductions import reduced_layout, with_scratch
 from tilewright.passes.rewriting import rewrite
 
@@ -218,7 +219,8 @@ class _Inference:
                 layout = _without_replicas(layout)
                 conflicts = self._conflicts(loop, layout)
         else:  # no fragment, or extents unknown: iterations will be dealt out as they come
-            conflicts = [b for b in buffers_in(loop.body) if b.scope is Scope.FRAGMENT and not b.reduction]
+            fragments = (buffer for buffer in buffers_in(loop.body) if buffer.scope is Scope.FRAGMENT)
+            conflicts = [buffer for buffer in fragments if not only_contributes(loop, buffer)]
             if not conflicts:
                 fits = loop.layout is not None and loop.layout.team == self._teams[loop]
                 return (loop if fits else replace(loop, layout=None),)
@@ -248,6 +250,8 @@ def _replicas_would_race(loop: Parallel, mirrored: list[Buffer]) -> bool:
     written = effects(loop).writes
     if not any(buffer.scope is Scope.FRAGMENT and buffer not in mirrored for buffer in written):
         return False
+    if any(b.scope is Scope.LOCAL and not b.shape and fate(loop.body, b) is Fate.READ for b in written):
+        return True  # each replica would add the iteration to its own variable
     memory = {buffer for buffer in written if buffer.scope in (Scope.GLOBAL, Scope.SHARED) or buffer in mirrored}
     for stmt in walk(loop.body):
         changes_memory = isinstance(stmt, Store | Atomic) and stmt.target.buffer.root in memory

@@ -49,6 +49,8 @@ def overwrites(stmt: Stmt, buffer: Buffer) -> bool:
         return stmt.c == buffer.whole and stmt.clear is TRUE and buffer not in (stmt.a.buffer, stmt.b.buffer)
     if buffer in effects(stmt).reads:
         return False
+    if isinstance(stmt, Store):
+        return stmt.target.buffer is buffer and not buffer.shape
     if isinstance(stmt, Copy | Reduce):
         return stmt.target == buffer.whole or getattr(stmt, "scratch", None) is buffer
     return isinstance(stmt, Parallel) and not contains(stmt.body, Continue) and _always_stores(stmt.body, stmt, buffer)
@@ -64,13 +66,18 @@ def _always_stores(block: Block, loop: Parallel, buffer: Buffer) -> bool:
     return False
 
 
+def may_jump(block: Block) -> bool:
+    """Whether it may leave a trip of the loop around it."""
+    return any(isinstance(s, Break | Continue) or (isinstance(s, If | Role) and may_jump(children(s))) for s in block)
+
+
 def fate(block: Block, buffer: Buffer) -> Fate:
-    may_jump = False
+    jumped = False
     for stmt in block:
         outcome = _fate_in(stmt, buffer) if buffer in effects(stmt).buffers else Fate.KEPT
-        if outcome is Fate.READ or (outcome is Fate.OVERWRITTEN and not may_jump):
+        if outcome is Fate.READ or (outcome is Fate.OVERWRITTEN and not jumped):
             return outcome
-        may_jump = may_jump or (isinstance(stmt, If | Break | Continue) and contains((stmt,), Break, Continue))
+        jumped = jumped or may_jump((stmt,))
     return Fate.KEPT
 
 

@@ -23,7 +23,6 @@ from tilewright.passes.distribute import distribute
 from tilewright.passes.early_loads import start_loads_early
 from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles, tidy_loops
 from tilewright.passes.fast_math import approximate_math
-from tilewright.passes.finished_reducers import free_finished_reducers
 from tilewright.passes.grid_barriers import split_at_grid_barriers
 from tilewright.passes.hand_copies import fit_hand_copies
 from tilewright.passes.host_values import hoist_host_values
@@ -41,6 +40,7 @@ from tilewright.passes.plan_rings import plan_rings
 from tilewright.passes.product_waits import place_product_waits
 from tilewright.passes.products import choose_products
 from tilewright.passes.prologue import add_prologue, check_register_trades
+from tilewright.passes.reducers import settle_reducers
 from tilewright.passes.ring_depths import deepen_rings
 from tilewright.passes.roles import find_roles
 from tilewright.passes.shared_layouts import choose_shared_layouts
@@ -65,7 +65,7 @@ PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     skip_masks,
     choose_products,
     tidy_loops,
-    free_finished_reducers,
+    settle_reducers,
     fold_clears,
     # Who holds what.
     place_bare_fragments,

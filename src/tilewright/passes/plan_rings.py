@@ -15,6 +15,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tilewright.ir.arithmetic import ZERO
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
@@ -27,7 +28,7 @@ from tilewright.isa.escapes import Assert, Breakpoint, Extern, Print
 from tilewright.isa.sync import Barrier, WarpBarrier
 from tilewright.isa.warp import Shuffle, Vote
 from tilewright.passes.context import Context, Tactic
-from tilewright.passes.liveness import is_live_after, overwrites
+from tilewright.passes.liveness import is_live_after, may_jump, overwrites
 from tilewright.passes.register_budget import can_afford_producer
 from tilewright.passes.slicing import project, support
 from tilewright.passes.tensor_maps import boxes
@@ -122,7 +123,7 @@ def _loads(kernel: Kernel, block: Block, loop: For | None) -> Iterator[_Load]:
             if (
                 not uses
                 or any(view.base is tile for view in buffers_in(uses))
-                or _may_jump(span[: span.index(uses[-1]) + 1])
+                or may_jump(span[: span.index(uses[-1]) + 1])
             ):
                 continue
             if not is_live_after(kernel.body, uses[-1], tile):
@@ -133,17 +134,11 @@ def _loads(kernel: Kernel, block: Block, loop: For | None) -> Iterator[_Load]:
                 yield from _loads(kernel, getattr(stmt, name), inner)
 
 
-def _may_jump(block: Block) -> bool:
-    return any(
-        isinstance(s, Break | Continue) or (isinstance(s, If) and _may_jump(s.then + s.otherwise)) for s in block
-    )
-
-
 def _can_lead(load: _Load) -> bool:
     """Whether the load of a later trip can be issued now: nothing that it depends on changes in between."""
     loop = load.loop
     assert loop is not None
-    if _may_jump(loop.body) or any(b.scope is Scope.FRAGMENT for b in effects(load.stmt).reads):
+    if may_jump(loop.body) or any(b.scope is Scope.FRAGMENT for b in effects(load.stmt).reads):
         return False
     needs = support(project(loop.body, [load.stmt]), [load.stmt])
     unchanging = (effects(*needs).reads | effects(load.stmt).reads).isdisjoint(effects(loop).writes)
@@ -176,7 +171,7 @@ def _role_obstacle(kernel: Kernel) -> str | None:
     for stmt in walk(kernel.body):
         harmless = (
             isinstance(stmt, Assert | Atomic | Breakpoint | Print | Shuffle | Vote | WarpBarrier)
-            or (isinstance(stmt, Barrier) and not stmt.threads)
+            or (isinstance(stmt, Barrier) and stmt.threads is None and stmt.number is ZERO)
             or (isinstance(stmt, Extern) and _is_self_contained(stmt, kernel))
         )
         by_hand = isinstance(stmt, Instruction) and not harmless

@@ -66,7 +66,7 @@ class Exchange:
 
 def with_scratch(stmt: Reduce | Combine, layouts: Mapping[Buffer, Layout]) -> Stmt:
     exchange, result = Exchange.of(stmt, layouts), stmt.target.buffer if isinstance(stmt, Reduce) else stmt.buffer
-    if not exchange.digits:
+    if not exchange.digits or (isinstance(stmt, Combine) and stmt.undo):
         return stmt
     layout = layouts[result]
     shape = layout.register_count, exchange.groups(layout.thread_count), exchange.parts

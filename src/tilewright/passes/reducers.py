@@ -1,0 +1,64 @@
+"""Tracks whether a reducer's holders each have a part of its value or all of it, and converts between the two.
+
+Updates by its own operator, as in `r[i] += x`, need parts. Anything else that reads it needs the whole.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.ir.buffers import Buffer
+from tilewright.ir.expr import Expr, Load, Op
+from tilewright.ir.program import Kernel
+from tilewright.ir.statements import Block, Stmt, Store
+from tilewright.ir.tiles import Combine, Parallel
+from tilewright.ir.traverse import buffers_in, effects, map_blocks, walk
+from tilewright.passes.context import Context
+from tilewright.passes.liveness import may_jump, overwrites
+
+
+def only_contributes(stmt: Stmt, reducer: Buffer) -> bool:
+    """Whether all that the statement does with the buffer is what any one holder of a reducer may do to its part."""
+    users = [inner for inner in walk((stmt,)) if reducer in effects(map_blocks(inner, lambda _: ())).buffers]
+    updates = (isinstance(s, Store) and s.target.buffer is reducer and _extends(s.value, s.target) for s in users)
+    return reducer.reduction is not None and bool(users) and all(updates)
+
+
+def _extends(value: Expr, target: Load) -> bool:
+    operator = target.buffer.reduction
+    match value:
+        case Op(name="cast", args=(inner,)):
+            return _extends(inner, target)
+        case Op(name="sub", args=(a, b)) if operator == "add":
+            return _extends(a, target) and target.buffer not in b.buffers
+        case Op(name=name, args=(a, b)) if name.removesuffix("_nan") == operator:
+            return any(_extends(x, target) and target.buffer not in y.buffers for x, y in ((a, b), (b, a)))
+        case Op(name="select", args=(test, a, b)):
+            return target.buffer not in test.buffers and _extends(a, target) and _extends(b, target)
+    return value is target
+
+
+def settle_reducers(kernel: Kernel, context: Context) -> Kernel:
+    for reducer in (buffer for buffer in buffers_in(kernel.body) if buffer.reduction):
+        kernel = replace(kernel, body=_settled(kernel.body, reducer, is_last=True))
+    return kernel
+
+
+def _settled(block: Block, reducer: Buffer, is_last: bool = False) -> Block:
+    """The reducer is whole when the block starts, and again wherever it is left."""
+    result: list[Stmt] = []
+    in_parts = False
+    for stmt in block:
+        if reducer not in effects(stmt).buffers and not may_jump((stmt,)):
+            result.append(stmt)
+            continue
+        adds = only_contributes(stmt, reducer) and not may_jump((stmt,))
+        if adds and not in_parts and reducer.reduction == "add":
+            result.append(Combine(reducer, undo=True, at=stmt.at))
+        elif in_parts and not adds and not overwrites(stmt, reducer):
+            result.append(Combine(reducer, at=stmt.at))
+        in_parts = adds
+        if not isinstance(stmt, Combine):
+            whole = adds or isinstance(stmt, Parallel)
+            result.append(stmt if whole else map_blocks(stmt, lambda inner: _settled(inner, reducer)))
+    return (*result, Combine(reducer, at=block[-1].at)) if in_parts and not is_last else tuple(result)
