@@ -19,7 +19,7 @@ from tilewright import codegen, passes
 from tilewright.cuda.architecture import architecture
 from tilewright.diagnostics import InternalError, TilewrightWarning
 from tilewright.ir.statements import For
-from tilewright.ir.traverse import contains, find
+from tilewright.ir.traverse import contains, find, kernels
 from tilewright.isa.moves import AsyncCopy
 from tilewright.isa.tensor_core import Wgmma
 from tilewright.isa.tma import TensorLoad, TensorStore
@@ -28,7 +28,9 @@ from tilewright.runtime import binding, host, planning, targets
 
 ARCHITECTURES = ("sm_80", "sm_90a")
 TIMINGS = ("late", "early")
-_ASYNCHRONOUS = (AsyncCopy, TensorLoad, TensorStore, Wgmma)
+_SWIZZLING = (TensorLoad, TensorStore, Wgmma)
+"""These cannot run until addresses are swizzled too."""
+_ASYNCHRONOUS = (AsyncCopy, *_SWIZZLING)
 FEATURES = ("wgmma", "TMA", "multi-stage rings", "persistent blocks")
 
 
@@ -124,6 +126,8 @@ class Trial:
         with suppress(Exception):  # a pass that fails outright is named by the failure itself
             next(self.lowerings(arch, lambda name, program: stages.append((name, program))))
         for name, program in stages:
+            if any(kernel.layouts for kernel in kernels(program)) and contains(program.body, *_SWIZZLING):
+                continue
             try:
                 self.run(program, arch, TIMINGS[0], f"after {name}")
             except Disagreement as error:
