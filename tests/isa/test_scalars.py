@@ -99,6 +99,14 @@ def test_integer_operators(execute, dtype):
         assert got.tolist() == carried([reference(*pair[: OPERATORS[name]]) for pair in pairs], result_type), name
 
 
+@pytest.mark.parametrize("dtype", [dtypes.INT8, dtypes.INT32, dtypes.UINT32, dtypes.INT64])
+def test_a_shift_by_the_width_or_more_leaves_no_bit(execute, dtype):
+    pairs = list(itertools.product((dtype.smallest, 5, dtype.largest), (0, 7, dtype.bits - 1, dtype.bits, 100)))
+    left, right = evaluate(execute, dtype, list(zip(*pairs)), lambda a, b: [apply("shl", a, b), apply("shr", a, b)])
+    assert left.tolist() == carried([a << b for a, b in pairs], dtype)
+    assert right.tolist() == carried([a >> b for a, b in pairs], dtype)
+
+
 @pytest.mark.parametrize("dtype", [dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, FLOAT64])
 def test_float_operators(execute, dtype):
     references = {name: getattr(math, name) for name in OPERATORS if hasattr(math, name) and name != "acosh"}

@@ -121,6 +121,11 @@ def effects(*block: Stmt) -> Effects:
     )
 
 
+def own_effects(stmt: Stmt) -> Effects:
+    """Without those of the statements inside it."""
+    return _effects_of(map_blocks(stmt, lambda _: ()))
+
+
 def _effects_of(stmt: Stmt) -> Effects:
     if (known := stmt.__dict__.get("_effects")) is None:
         inner, bound = effects(*children(stmt)), frozenset(bound_by(stmt))

@@ -82,6 +82,8 @@ def _integer(out: Writer, op: Op, dtype: DType, operands: list[str]) -> str:
         c_type = ""
     if name in ("floordiv", "floormod"):
         text = floor_division(out, name, out.type(dtype), operands, min(arg.low for arg in op.args) >= 0)
+    elif name in ("shl", "shr") and not 0 <= op.args[1].low <= op.args[1].high < max(dtype.bits, 32):
+        text = f"{_any_shift(out, name)}({', '.join(operands)})"
     elif name in _INFIX:
         text = f"({f' {_INFIX[name]} '.join(operands)})"
     elif name in ("neg", "not"):
@@ -89,6 +91,16 @@ def _integer(out: Writer, op: Op, dtype: DType, operands: list[str]) -> str:
     else:
         text = listed if name == "abs" and dtype.kind != "int" else f"{name[:3]}({listed})"
     return convert(out, text, INT32, dtype) if dtype.bits < 8 else f"({c_type}){text}" if c_type else text
+
+
+def _any_shift(out: Writer, name: str) -> str:
+    """C++ leaves a shift undefined once its count reaches the width. Here all bits are then shifted out."""
+    gone = "0" if name == "shl" else "x >> (8 * sizeof(x) - 1) >> 1"
+    definition = (
+        "template <class Int> TW_INLINE Int $NAME(Int x, unsigned long long count) {\n"
+        f"    return count < 8 * sizeof(x) ? x {_INFIX[name]} count : {gone};\n}}"
+    )
+    return out.helper(name, definition)
 
 
 def floor_division(out: Writer, name: str, c_type: str, operands: list[str], natural: bool) -> str:

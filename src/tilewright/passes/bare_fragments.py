@@ -24,9 +24,12 @@ from tilewright.ir.traverse import (
     contains,
     effects,
     expressions,
+    find,
     map_blocks,
+    own_effects,
     renew,
     replace_buffers,
+    transform,
     walk,
 )
 from tilewright.isa.atomics import Atomic
@@ -36,6 +39,7 @@ from tilewright.layout import Layout
 from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context, statements
 from tilewright.passes.liveness import may_jump
+from tilewright.passes.loop_forms import with_serial_sums
 from tilewright.passes.rewriting import rewrite
 from tilewright.passes.uniformity import Uniformity
 
@@ -48,7 +52,10 @@ def moved(kernel: Kernel, roots: Iterable[Buffer], scope: Scope) -> Kernel:
     views = [buffer for buffer in buffers_in(kernel.body) if buffer.base in swaps] if swaps else []
     swaps |= {view: replace(view, scope=scope, base=swaps[view.root]) for view in views}
     layouts = {buffer: layout for buffer, layout in kernel.layouts.items() if buffer not in swaps}
-    return replace(kernel, body=replace_buffers(kernel.body, swaps), layouts=layouts) if swaps else kernel
+    if not swaps:
+        return kernel
+    body = transform(kernel.body, lambda s: with_serial_sums(s, swaps) if isinstance(s, Parallel) else None)
+    return replace(kernel, body=replace_buffers(body, swaps), layouts=layouts)
 
 
 def share_reinterpreted_fragments(kernel: Kernel, context: Context) -> Kernel:
@@ -102,8 +109,13 @@ def _changes_hands(kernel: Kernel, buffer: Buffer, teams: list[range]) -> bool:
     uses = [(stmt, team) for stmt, team in statements(kernel) if not stmt.blocks and buffer in effects(stmt).buffers]
     if any(isinstance(stmt, Gemm) and team not in teams for stmt, team in uses):
         return True
-    writers = [team for stmt, team in uses if buffer in effects(stmt).writes]
-    return len(teams) > 1 and not all(any(encloses(writer, team) for writer in writers) for team in teams)
+    writers = {team for stmt, team in uses if buffer in effects(stmt).writes}
+    collective = set(walk(find(kernel.body, Parallel)))
+    for stmt, team in statements(kernel):
+        is_bare = stmt not in collective and not stmt.collective and buffer in own_effects(stmt).reads
+        if is_bare and any(writer != team and encloses(team, writer) for writer in writers):
+            return True
+    return len(teams) > 1 and 0 < len(writers.intersection(teams)) < len(teams)
 
 
 def _separate(kernel: Kernel, buffer: Buffer, teams: list[range]) -> Kernel:

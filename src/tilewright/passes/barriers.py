@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, product
 
+from tilewright.diagnostics import warn
 from tilewright.ir.arithmetic import ZERO, all_of, index, negate
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Expr, Var
@@ -230,7 +231,7 @@ class _Placer:
             yield from self._under(all_of((condition, negate(taken))), stmt.otherwise)
         else:
             message = "threads may race on shared memory in this loop: only some reach it, so it can hold no barrier"
-            self._context.remark("barrier", message, stmt.at, missed=True)
+            warn(message, stmt.at, "move the condition into the loop, so that every thread makes each trip")
             yield from branch(condition, transform((stmt,), lambda inner: () if isinstance(inner, Barrier) else None))
         yield from self._under(condition, tuple(later))
 

@@ -14,23 +14,17 @@ from tilewright.diagnostics import warn
 from tilewright.ir.arithmetic import ONE, ZERO, all_of, apply, cast, equal, less, negate, select
 from tilewright.ir.buffers import Buffer, Region, Scope, is_static
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.expr import Element, Expr, Load, Op, Var
+from tilewright.ir.expr import Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
-from tilewright.ir.statements import Block, Break, Continue, For, If, Loop, Stmt, Store
+from tilewright.ir.statements import Block, Break, Continue, For, Stmt, Store
 from tilewright.ir.tiles import Copy, Parallel, Reduce, Scan, assign, elementwise, identity, parallel
 from tilewright.ir.traverse import (
     branch,
-    buffers_in,
     contains,
-    effects,
-    expressions,
-    find,
-    map_elements,
     substitute_in,
     transform,
 )
-from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import local, repeat, rewrite
 
@@ -160,100 +154,3 @@ def expand_remaining_copies(kernel: Kernel, context: Context) -> Kernel:
 
 def asynchronously(loop: Parallel) -> Parallel:
     return replace(loop, body=transform(loop.body, lambda s: replace(s, may_lag=True) if isinstance(s, Store) else s))
-
-
-def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
-    """Gives parallel loops the form that layouts are inferred on.
-
-    Fragments are reached through their bases, `continue` is a branch, and a loop over a fragment has constant extents.
-    """
-    views = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.FRAGMENT and buffer.base]
-
-    def through_base(element: Element) -> Expr:
-        root = element.buffer.root
-        return type(element)(root, root.indices(element.buffer.offset(element.args)))
-
-    def rule(loop: Stmt) -> Stmt | None:
-        if not isinstance(loop, Parallel):
-            return None
-        loop = replace(loop, body=_without_continue(loop.body))
-        single = {var: extent - 1 for var, extent in zip(loop.vars, loop.extents) if extent is ONE}
-        loop = replace(loop, body=substitute_in(loop.body, single)) if single else loop
-        loop = loop if is_static(loop.extents) else _with_constant_extents(loop)
-        return loop if is_static(loop.extents) else _with_constant_extents(_with_serial_sums(loop))
-
-    body = map_elements(kernel.body, views, through_base) if views else kernel.body
-    return replace(kernel, body=transform(body, rule))
-
-
-def _without_continue(block: Block) -> Block:
-    for position, stmt in enumerate(block):
-        if isinstance(stmt, Continue):
-            return block[:position]
-        if isinstance(stmt, If) and _continues(stmt):
-            rest = block[position + 1 :]
-            sides = (_without_continue(side + rest) for side in (stmt.then, stmt.otherwise))
-            return (*block[:position], *branch(stmt.condition, *sides))
-    return block
-
-
-def _continues(stmt: Stmt) -> bool:
-    """Whether it may end a trip of the loop around it."""
-    outside_loops = transform((stmt,), lambda inner: () if isinstance(inner, For | Loop) else None)
-    return contains(outside_loops, Continue)
-
-
-def _with_serial_sums(loop: Parallel) -> Parallel:
-    """An axis of unknown length becomes a serial loop if iterations along it store to one element of a fragment."""
-    targets = [store.target for store in find(loop.body, Store)]
-    stored = [target for target in targets if target.buffer.scope is Scope.FRAGMENT and not target.buffer.reduction]
-    kept, body = [], loop.body
-    for var, extent in zip(loop.vars, loop.extents):
-        if not is_static([extent]) and any(_is_fixed_along(target, var, loop) for target in stored):
-            body = (For(var, extent, body, at=loop.at),)
-        else:
-            kept.append((var, extent))
-    if body is loop.body:
-        return loop
-    return Parallel(tuple(var for var, _ in kept), tuple(extent for _, extent in kept), body, at=loop.at)
-
-
-def _is_fixed_along(element: Element, var: Var, loop: Parallel) -> bool:
-    """Whether iterations along `var` may meet at the element: its index lacks `var`, or is not known here."""
-    known = element.variables <= {*loop.vars, *effects(loop).uses} and not any(i.buffers for i in element.args)
-    return var not in element.variables if known else var not in element.args and element.buffer in effects(loop).reads
-
-
-def _certain_elements(block: Block) -> set[Element]:
-    """Those that an iteration must reach if it is to have any effect."""
-    match block:
-        case (If(then=then, otherwise=()),):
-            return _certain_elements(then)
-    found: set[Element] = set()
-    for stmt in block:
-        if isinstance(stmt, If):
-            found |= _certain_elements(stmt.then) & _certain_elements(stmt.otherwise) if stmt.otherwise else set()
-        elif isinstance(stmt, For) and stmt.extent.low > 0:
-            found |= _certain_elements(stmt.body) if len(block) == 1 else set()
-        roots = expressions(stmt)
-        while roots:
-            if (expr := roots.pop()).buffers:
-                found.update([expr] if isinstance(expr, Element) else [])
-                roots += expr.args[:1] if isinstance(expr, Op) and expr.name in ("select", "and", "or") else expr.args
-    return found
-
-
-def _with_constant_extents(loop: Parallel) -> Parallel:
-    if not elements(loop.body, Scope.FRAGMENT):
-        return loop
-    accesses = [access for access in _certain_elements(loop.body) if access.buffer.scope is Scope.FRAGMENT]
-    extents, tests = list(loop.extents), []
-    for axis, (var, extent) in enumerate(zip(loop.vars, loop.extents)):
-        if not is_static([extent]):
-            sizes = [size.high for access in accesses for i, size in zip(access.args, access.buffer.shape) if i is var]
-            bound = min([extent.high, *sizes])
-            if bound > 2**16:
-                return loop
-            extents[axis] = ONE * max(bound, 1)
-            tests.append(less(var, extent))
-    return replace(loop, extents=tuple(extents), body=branch(all_of(tests), loop.body))

@@ -23,6 +23,7 @@ from tilewright.isa.tensor_core import WgmmaWait
 from tilewright.layout.fitting import tabulate
 from tilewright.passes.context import Context
 from tilewright.passes.enumeration import LARGEST_TABLE, tables, within
+from tilewright.passes.loop_forms import told_apart
 from tilewright.passes.matrix_moves import matrix_move
 from tilewright.passes.pack_shared import overlap
 
@@ -90,6 +91,8 @@ class Touch:
         if not isinstance(loop, Parallel) or not isinstance(self.operand, Load) or loop.layout is None:
             return self
         if loop.layout.replicas > 1 or any(position.buffers for position in self.operand.args):
+            return self
+        if len(told_apart(self.operand, loop)) < len(loop.vars):
             return self
         return loop.layout, loop.extents, substitute(self.operand, dict(zip(loop.vars, _AXES)))
 

@@ -17,7 +17,7 @@ from tilewright.ir.expr import Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.ir.tiles import Combine, Parallel, Reduce, elementwise
-from tilewright.ir.traverse import buffer_of, buffers_in, effects, find, read_by, replace_buffers, walk
+from tilewright.ir.traverse import buffer_of, buffers_in, effects, find, own_effects, read_by, replace_buffers, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.layout import Layout
 from tilewright.passes.bare_fragments import encloses, teams_using
@@ -31,7 +31,7 @@ from tilewright.passes.coalescing import (
 )
 from tilewright.passes.context import VECTOR_BYTES, Context, statements
 from tilewright.passes.holding import Access
-from tilewright.passes.liveness import Fate, fate, overwrites
+from tilewright.passes.liveness import Fate, fate, is_live_after, overwrites
 from tilewright.passes.reducers import only_contributes
 from tilewright.passes.reductions import reduced_layout, with_scratch
 from tilewright.passes.rewriting import rewrite
@@ -83,7 +83,7 @@ def _walked_axes(accesses: list[Access]) -> dict[Parallel | Buffer, set[int]]:
 
 class _Inference:
     def __init__(self, kernel: Kernel, context: Context) -> None:
-        self._context = context
+        self._context, self._body = context, kernel.body
         self.fragments = {b: layout for b, layout in kernel.layouts.items() if isinstance(layout, Layout)}
         self.homes = {buffer: teams[0] for buffer, teams in teams_using(kernel).items()}
         self._all = [buffer for buffer in buffers_in(kernel.body) if buffer.scope is Scope.FRAGMENT]
@@ -215,7 +215,7 @@ class _Inference:
         layout = self._loops.get(loop)
         if layout is not None:
             conflicts = self._conflicts(loop, layout)
-            if layout.replicas > 1 and _replicas_would_race(loop, conflicts):
+            if layout.replicas > 1 and _replicas_would_race(loop, conflicts, self._body):
                 layout = _without_replicas(layout)
                 conflicts = self._conflicts(loop, layout)
         else:  # no fragment, or extents unknown: iterations will be dealt out as they come
@@ -245,13 +245,15 @@ class _Inference:
         return replace(elementwise(source.whole, target.whole, origin.at), layout=layout.with_axes(shape, kept))
 
 
-def _replicas_would_race(loop: Parallel, mirrored: list[Buffer]) -> bool:
+def _replicas_would_race(loop: Parallel, mirrored: list[Buffer], body: Block) -> bool:
     """Only one replica changes memory. The others, who keep their fragments in step, must not depend on that."""
     written = effects(loop).writes
     if not any(buffer.scope is Scope.FRAGMENT and buffer not in mirrored for buffer in written):
         return False
-    if any(b.scope is Scope.LOCAL and not b.shape and fate(loop.body, b) is Fate.READ for b in written):
-        return True  # each replica would add the iteration to its own variable
+    for buffer in (b for b in written if b.scope is Scope.LOCAL and fate(loop.body, b) is Fate.READ):
+        first = next(found for found in map(own_effects, walk(loop.body)) if buffer in found.buffers)
+        if buffer in first.reads or is_live_after(body, loop, buffer):
+            return True  # each replica would take the iteration into a state of its own
     memory = {buffer for buffer in written if buffer.scope in (Scope.GLOBAL, Scope.SHARED) or buffer in mirrored}
     for stmt in walk(loop.body):
         changes_memory = isinstance(stmt, Store | Atomic) and stmt.target.buffer.root in memory

@@ -16,10 +16,11 @@ from tilewright.ir.arithmetic import FALSE, substitute
 from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.expr import Const, Element, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel, Options
-from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Role, Stmt, Store
+from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Copy, Gemm, Parallel, Reduce, Scan
 from tilewright.ir.traverse import bound_by, buffer_of, contains, effects, expressions, find, walk
 from tilewright.isa.atomics import Atomic
+from tilewright.isa.base import Instruction
 from tilewright.isa.sync import Barrier, ThreadExit
 from tilewright.passes.enumeration import tables
 
@@ -34,6 +35,18 @@ class _Place:
     certain: bool = True
     """Whether every block, thread and iteration gets here, if any does."""
     loop: Parallel | None = None
+
+
+def _check_spin(loop: Loop) -> None:
+    """A loop that changes nothing it reads can only be waiting for another thread."""
+    touched = effects(loop)
+    watched = sorted(b.name for b in touched.reads if b.scope in (Scope.GLOBAL, Scope.SHARED))
+    if watched and touched.reads.isdisjoint(touched.writes) and not contains(loop.body, Instruction):
+        warn(
+            f"this loop waits for {watched[0]} to change, but on a GPU a plain load is made once, so it may never end",
+            loop.at,
+            'read it with T.atomic_load(..., memory_order="acquire")',
+        )
 
 
 class _Reader:
@@ -55,6 +68,8 @@ class _Reader:
     def _statement(self, stmt: Stmt, place: _Place) -> None:
         if place.certain:
             self._check(stmt, place)
+        if isinstance(stmt, Loop):
+            _check_spin(stmt)
         sources = self._sources_of(*expressions(stmt), *(buffer_of(x).root for x in stmt.read_operands()))
         written = [buffer_of(operand).root for operand in stmt.written_operands()]
         self._written.update(written)

@@ -11,7 +11,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Ring
 from tilewright.ir.statements import Block, For, Loop, Role, Stmt
 from tilewright.ir.tiles import Copy
-from tilewright.ir.traverse import children, contains, effects, find, map_blocks, walk
+from tilewright.ir.traverse import children, contains, effects, find, own_effects, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import Instruction
 from tilewright.isa.sync import ThreadExit
@@ -97,7 +97,7 @@ def _lifetimes(kernel: Kernel, rings: list[Ring]) -> dict[Buffer, range]:
         nonlocal clock
         for stmt in block:
             start = clock = clock + 1
-            own = effects(map_blocks(stmt, lambda _: ())).buffers
+            own = own_effects(stmt).buffers
             retired = [region.buffer for region in stmt.retires] if isinstance(stmt, WgmmaWait) else []
             if stmt.blocks and not stmt.collective:
                 visit(children(stmt))

@@ -18,7 +18,7 @@ from tilewright.ir.expr import Const, Expr, Load, Op
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, Role, Stmt, Store
 from tilewright.ir.tiles import Combine, Parallel, Reduce
-from tilewright.ir.traverse import contains, effects, expressions, find, map_blocks, transform, walk
+from tilewright.ir.traverse import contains, expressions, find, own_effects, transform, walk
 from tilewright.layout import Layout
 from tilewright.passes.context import Context
 from tilewright.passes.liveness import Fate, fate, is_live_after
@@ -81,7 +81,7 @@ def _sums_fed_by(reduction: Reduce, loop: For, layouts: dict[Buffer, Layout], co
             indices = [index for expr in expressions(stmt) if isinstance(expr, Load) for index in expr.args]
             if any(index.buffers & sums for index in indices):
                 return None
-        elif stmt is not reduction and effects(map_blocks(stmt, lambda _: ())).buffers & sums:
+        elif stmt is not reduction and own_effects(stmt).buffers & sums:
             return None
     return sums
 

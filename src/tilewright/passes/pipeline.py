@@ -21,7 +21,7 @@ from tilewright.passes.coalescing import spread_free_loops
 from tilewright.passes.context import Context, Tactic
 from tilewright.passes.distribute import distribute
 from tilewright.passes.early_loads import start_loads_early
-from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles, tidy_loops
+from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles
 from tilewright.passes.fast_math import approximate_math
 from tilewright.passes.grid_barriers import split_at_grid_barriers
 from tilewright.passes.hand_copies import fit_hand_copies
@@ -30,6 +30,7 @@ from tilewright.passes.infer_layouts import infer_layouts
 from tilewright.passes.launches import bind_loops, serialize_inner_loops, verify_host_code
 from tilewright.passes.lead_loads import lead_loads
 from tilewright.passes.limits import check_limits
+from tilewright.passes.loop_forms import tidy_loops
 from tilewright.passes.masks import skip_masks
 from tilewright.passes.mistakes import warn_of_mistakes
 from tilewright.passes.overlap import overlap_products

@@ -176,7 +176,8 @@ class _Chooser:
 
     def _left_in_registers(self, gemm: Gemm, tiling: Tiling, dtype: DType, step: int) -> tuple[Block, Region]:
         layout = tiling.left(-(-gemm.mnk[2] // step) * step, dtype)
-        if not gemm.transpose_a and gemm.a.buffer.dtype is dtype and self._anchor(gemm.a, layout):
+        as_it_is = not gemm.transpose_a and gemm.a.buffer.dtype is dtype and gemm.a.buffer.root is not gemm.c.buffer
+        if as_it_is and self._anchor(gemm.a, layout):
             return (), gemm.a
         load, held = self._load(gemm, "a", layout, dtype)
         return (load,), held

@@ -12,14 +12,14 @@ from tilewright.ir.expr import Expr, Load, Op
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.ir.tiles import Combine, Parallel
-from tilewright.ir.traverse import buffers_in, effects, map_blocks, walk
+from tilewright.ir.traverse import buffers_in, effects, map_blocks, own_effects, walk
 from tilewright.passes.context import Context
 from tilewright.passes.liveness import may_jump, overwrites
 
 
 def only_contributes(stmt: Stmt, reducer: Buffer) -> bool:
     """Whether all that the statement does with the buffer is what any one holder of a reducer may do to its part."""
-    users = [inner for inner in walk((stmt,)) if reducer in effects(map_blocks(inner, lambda _: ())).buffers]
+    users = [inner for inner in walk((stmt,)) if reducer in own_effects(inner).buffers]
     updates = (isinstance(s, Store) and s.target.buffer is reducer and _extends(s.value, s.target) for s in users)
     return reducer.reduction is not None and bool(users) and all(updates)
 

@@ -16,7 +16,7 @@ from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import FALSE, all_of, as_index, cast, nodes, rewriter, with_args
 from tilewright.ir.buffers import Scope
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expr import Expr, Op, Var
+from tilewright.ir.expr import Expr, Op
 from tilewright.ir.operators import COMPARISONS
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt
@@ -27,10 +27,11 @@ from tilewright.isa.sync import SetRegisters
 from tilewright.isa.warp import Shuffle
 from tilewright.passes.conditions import conjuncts
 from tilewright.passes.enumeration import tables
+from tilewright.passes.uniformity import Uniformity
 
 
 def find_roles(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=tuple(_Finder(kernel.thread).visit(kernel.body, range(kernel.threads))))
+    return replace(kernel, body=tuple(_Finder(kernel).visit(kernel.body, range(kernel.threads))))
 
 
 def _needs_team(block: Block) -> bool:
@@ -59,8 +60,10 @@ def _can_meet(roles: Block | None) -> bool:
 
 
 class _Finder:
-    def __init__(self, thread: Var) -> None:
-        self._thread = thread
+    def __init__(self, kernel: Kernel) -> None:
+        self._thread, self._uniformity = kernel.thread, Uniformity(kernel)
+        self._divergent = 0
+        """How many of the enclosing statements only some of the team's threads may enter."""
         self._meanings: dict[Expr, Expr] = {}
         """Variables that are functions of the thread index alone."""
 
@@ -70,12 +73,21 @@ class _Finder:
             if isinstance(stmt, Role):
                 threads = range(max(team.start, stmt.threads.start), min(team.stop, stmt.threads.stop))
                 yield from self._role(stmt, stmt.body, threads, team)
-            elif isinstance(stmt, If) and _needs_team((stmt,)) and (roles := self._split(stmt, team)) is not None:
+            elif isinstance(stmt, If) and (roles := self._as_roles(stmt, team)) is not None:
                 yield from roles
-            elif isinstance(stmt, If) and _loops_over_shared(stmt) and _can_meet(roles := self._split(stmt, team)):
-                yield from roles or ()
+            elif isinstance(stmt, Parallel):
+                yield stmt
             else:
-                yield stmt if isinstance(stmt, Parallel) else map_blocks(stmt, lambda body: self.visit(body, team))
+                self._divergent += (diverges := self._uniformity.diverges(stmt))
+                stmt = map_blocks(stmt, lambda body: self.visit(body, team))
+                self._divergent -= diverges
+                yield stmt
+
+    def _as_roles(self, stmt: If, team: range) -> Block | None:
+        if _needs_team((stmt,)):
+            return self._split(stmt, team)
+        roles = self._split(stmt, team) if not self._divergent and _loops_over_shared(stmt) else None
+        return roles if _can_meet(roles) else None
 
     def _learn(self, stmt: Stmt) -> None:
         if isinstance(stmt, Let) or (isinstance(stmt, Shuffle) and stmt.kind == "index"):

@@ -22,7 +22,16 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Continue, For, If, Loop, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Copy, Gemm, Parallel
-from tilewright.ir.traverse import branch, contains, effects, map_blocks, renew, substitute_in, transform, walk
+from tilewright.ir.traverse import (
+    branch,
+    contains,
+    effects,
+    own_effects,
+    renew,
+    substitute_in,
+    transform,
+    walk,
+)
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARP
 from tilewright.isa.sync import ThreadExit
@@ -108,7 +117,7 @@ class _Rewriter:
 
     def _is_alone(self, store: Store | Atomic) -> bool:
         tensor = store.target.buffer.root
-        users = [s for s in walk(self._kernel.body) if tensor in effects(map_blocks(s, lambda _: ())).buffers]
+        users = [s for s in walk(self._kernel.body) if tensor in own_effects(s).buffers]
         if isinstance(store, Atomic):
             return all(_is_plain_sum(user) and tensor not in user.value.buffers for user in users)
         return len(users) == 1 and tensor not in effects(*users).reads
