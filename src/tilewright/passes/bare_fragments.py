@@ -1,4 +1,4 @@
-"""Gives a meaning in registers or shared memory to fragments that are used outside parallel loops, or by several teams.
+"""Gives a meaning in registers or shared memory to fragments that are used outside parallel loops.
 
 An access outside any parallel loop is made on behalf of the whole team. A small fragment is therefore held by every
 thread, and a large one moves to shared memory; one that a product anchors visits it for just those statements.
@@ -6,12 +6,10 @@ thread, and a large one moves to shared memory; one that a product anchors visit
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import nodes
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Address, Load
@@ -24,126 +22,21 @@ from tilewright.ir.traverse import (
     contains,
     effects,
     expressions,
-    find,
     map_blocks,
-    own_effects,
-    renew,
     replace_buffers,
-    transform,
     walk,
 )
-from tilewright.isa.atomics import Atomic
 from tilewright.isa.sync import ThreadExit
 from tilewright.isa.tensor_core import PinRegisters
 from tilewright.layout import Layout
 from tilewright.passes.coalescing import elements
-from tilewright.passes.context import Context, statements
+from tilewright.passes.context import Context
+from tilewright.passes.fragment_homes import moved, replica_team
 from tilewright.passes.liveness import may_jump
-from tilewright.passes.loop_forms import with_serial_sums
 from tilewright.passes.rewriting import rewrite
 from tilewright.passes.uniformity import Uniformity
 
 LARGEST_REPLICATED = 32
-
-
-def moved(kernel: Kernel, roots: Iterable[Buffer], scope: Scope) -> Kernel:
-    """The kernel with those buffers, and their views, in another scope."""
-    swaps = {root: replace(root, scope=scope) for root in roots}
-    views = [buffer for buffer in buffers_in(kernel.body) if buffer.base in swaps] if swaps else []
-    swaps |= {view: replace(view, scope=scope, base=swaps[view.root]) for view in views}
-    layouts = {buffer: layout for buffer, layout in kernel.layouts.items() if buffer not in swaps}
-    if not swaps:
-        return kernel
-    body = transform(kernel.body, lambda s: with_serial_sums(s, swaps) if isinstance(s, Parallel) else None)
-    return replace(kernel, body=replace_buffers(body, swaps), layouts=layouts)
-
-
-def share_reinterpreted_fragments(kernel: Kernel, context: Context) -> Kernel:
-    """A fragment seen as another type needs bytes that can be addressed, and so does one changed by atomics."""
-    roots = [b.root for b in buffers_in(kernel.body) if b.scope is Scope.FRAGMENT and b.dtype is not b.root.dtype]
-    atomics = (stmt.target.buffer for stmt in walk(kernel.body) if isinstance(stmt, Atomic))
-    roots += [buffer.root for buffer in atomics if buffer.scope is Scope.FRAGMENT]
-    for root in roots:
-        context.remark("layout", f"{root.name} lives in shared memory, to be addressed there", root.at, missed=True)
-    return moved(kernel, dict.fromkeys(roots), Scope.SHARED)
-
-
-def teams_using(kernel: Kernel) -> dict[Buffer, list[range]]:
-    """For each fragment, the innermost teams that touch it."""
-    found: dict[Buffer, set[range]] = defaultdict(set)
-    for stmt, team in statements(kernel):
-        if isinstance(stmt, Parallel) or not stmt.blocks:
-            touched = effects(stmt).buffers
-        else:
-            touched = frozenset(buffer.root for expr in expressions(stmt) for buffer in expr.buffers)
-        for buffer in touched:
-            if buffer.scope is Scope.FRAGMENT:
-                found[buffer].add(team)
-    return {
-        buffer: sorted((t for t in teams if not any(o != t and encloses(t, o) for o in teams)), key=lambda t: t.start)
-        for buffer, teams in found.items()
-    }
-
-
-def encloses(outer: range, inner: range) -> bool:
-    return outer.start <= inner.start and inner.stop <= outer.stop
-
-
-def separate_teams(kernel: Kernel, context: Context) -> Kernel:
-    """Teams that use one fragment side by side each get their own. A loop that sets it for them all sets each.
-
-    One that carries values from a team to another lives in shared memory instead.
-    """
-    for buffer, teams in teams_using(kernel).items():
-        if _changes_hands(kernel, buffer, teams):
-            context.remark("layout", f"{buffer.name} lives in shared memory, to reach other threads", buffer.at, True)
-            kernel = moved(kernel, [buffer], Scope.SHARED)
-        elif len(teams) > 1:
-            kernel = _separate(kernel, buffer, teams)
-    return kernel
-
-
-def _changes_hands(kernel: Kernel, buffer: Buffer, teams: list[range]) -> bool:
-    if buffer.reduction or not contains(kernel.body, Role):
-        return False
-    uses = [(stmt, team) for stmt, team in statements(kernel) if not stmt.blocks and buffer in effects(stmt).buffers]
-    if any(isinstance(stmt, Gemm) and team not in teams for stmt, team in uses):
-        return True
-    writers = {team for stmt, team in uses if buffer in effects(stmt).writes}
-    collective = set(walk(find(kernel.body, Parallel)))
-    for stmt, team in statements(kernel):
-        is_bare = stmt not in collective and not stmt.collective and buffer in own_effects(stmt).reads
-        if is_bare and any(writer != team and encloses(team, writer) for writer in writers):
-            return True
-    return len(teams) > 1 and 0 < len(writers.intersection(teams)) < len(teams)
-
-
-def _separate(kernel: Kernel, buffer: Buffer, teams: list[range]) -> Kernel:
-    views = [view for view in buffers_in(kernel.body) if view.base is buffer]
-    swaps = {team: {buffer: replace(buffer)} for team in teams}
-    for own in swaps.values():
-        own |= {view: replace(view, base=own[buffer]) for view in views}
-
-    def rule(stmt: Stmt, team: range) -> Block | None:
-        touched = effects(stmt)
-        if buffer not in touched.buffers:
-            return (stmt,)
-        if team in swaps:
-            return replace_buffers((stmt,), swaps[team])
-        if stmt.blocks and not isinstance(stmt, Parallel):
-            return None
-        if touched.writes == {buffer}:
-            copies = (
-                Role(t, renew(replace_buffers((stmt,), swaps[t])), at=stmt.at) for t in teams if encloses(team, t)
-            )
-            return tuple(copies)
-        raise ProgramError(
-            f"the fragment {buffer.name} is used by separate ranges of threads, and here by all of them together",
-            stmt.at,
-            fix="pass the values through shared memory",
-        )
-
-    return rewrite(kernel, rule)
 
 
 def _bare_statements(block: Block, uniformity: Uniformity, divergent: bool = False) -> Iterator[tuple[Stmt, bool]]:
@@ -168,14 +61,14 @@ def place_bare_fragments(kernel: Kernel, context: Context) -> Kernel:
             per_thread.add(stmt.target.buffer)
     if not bare:
         return _store_once(kernel, set())
-    teams, layouts = teams_using(kernel), dict(kernel.layouts)
+    layouts = dict(kernel.layouts)
     operands = (s for s in walk(kernel.body) if isinstance(s, Gemm | Reduce | Combine | PinRegisters))
     needs_registers = effects(*operands).buffers
     shared, visiting = [], set()
     for buffer in bare:
         small = prod(buffer.static_shape) <= LARGEST_REPLICATED or buffer.reduction
         if small and (buffer.reduction or buffer not in per_thread) and buffer not in layouts:
-            layouts[buffer] = Layout.replicated(buffer.static_shape, teams[buffer][0])
+            layouts[buffer] = Layout.replicated(buffer.static_shape, replica_team(kernel, buffer))
             continue
         context.remark("layout", f"{buffer.name} goes through shared memory to be indexed freely", buffer.at, True)
         if buffer in needs_registers:

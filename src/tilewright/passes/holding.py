@@ -16,8 +16,8 @@ from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import effects
 from tilewright.layout import Digit, Layout
 from tilewright.layout.fitting import fit, guess, tabulate
-from tilewright.passes.bare_fragments import encloses
 from tilewright.passes.enumeration import LARGEST_TABLE, tables, within
+from tilewright.passes.fragment_homes import encloses
 from tilewright.passes.reducers import only_contributes
 
 

@@ -20,7 +20,6 @@ from tilewright.ir.tiles import Combine, Parallel, Reduce, elementwise
 from tilewright.ir.traverse import buffer_of, buffers_in, effects, find, own_effects, read_by, replace_buffers, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.layout import Layout
-from tilewright.passes.bare_fragments import encloses, teams_using
 from tilewright.passes.coalescing import (
     aligned_width,
     axes_by_contiguity,
@@ -30,6 +29,7 @@ from tilewright.passes.coalescing import (
     vector_width,
 )
 from tilewright.passes.context import VECTOR_BYTES, Context, statements
+from tilewright.passes.fragment_homes import encloses, replica_team, teams_using
 from tilewright.passes.holding import Access
 from tilewright.passes.liveness import Fate, fate, is_live_after, overwrites
 from tilewright.passes.reducers import only_contributes
@@ -42,7 +42,7 @@ def infer_layouts(kernel: Kernel, context: Context) -> Kernel:
     inference.solve()
     # A reducer's partial results cannot pass through shared memory, so one in conflict is held whole by everyone.
     if torn := inference.torn_reducers():
-        whole = {b: Layout.replicated(b.static_shape, inference.homes[b]) for b in torn}
+        whole = {b: Layout.replicated(b.static_shape, replica_team(kernel, b)) for b in torn}
         return infer_layouts(replace(kernel, layouts={**kernel.layouts, **whole}), context)
 
     def rule(stmt: Stmt, team: range) -> Block | None:

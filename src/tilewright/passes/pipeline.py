@@ -14,7 +14,7 @@ from tilewright.ir.statements import Block, Stmt
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import transform
 from tilewright.passes.addresses import lower_addresses
-from tilewright.passes.bare_fragments import place_bare_fragments, separate_teams, share_reinterpreted_fragments
+from tilewright.passes.bare_fragments import place_bare_fragments
 from tilewright.passes.barriers import place_barriers
 from tilewright.passes.clears import fold_clears
 from tilewright.passes.coalescing import spread_free_loops
@@ -23,6 +23,7 @@ from tilewright.passes.distribute import distribute
 from tilewright.passes.early_loads import start_loads_early
 from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles
 from tilewright.passes.fast_math import approximate_math
+from tilewright.passes.fragment_homes import separate_teams, share_reinterpreted_fragments
 from tilewright.passes.grid_barriers import split_at_grid_barriers
 from tilewright.passes.hand_copies import fit_hand_copies
 from tilewright.passes.host_values import hoist_host_values
