@@ -4,6 +4,7 @@ from math import prod
 
 from tests.fuzz.draft import EXACT, SMALL
 from tests.fuzz.moves import converted, loaded, some_tile
+from tests.fuzz.tensors import window
 from tests.fuzz.values import arithmetic_type, element, expression, fitted, mask, read
 
 
@@ -22,6 +23,31 @@ def compute(d):
     result.bound = max(value.bound, SMALL)
     if twin:
         d.offer(twin).bound = max(other.bound, SMALL)
+    d.offer(result)
+
+
+def iterate(d):
+    """A serial loop within a parallel one, over a variable or a local array, and operands that it may not depend on."""
+    source, dtype, trips = some_tile(d), d.pick("float32", "int32"), d.pick(3, 2, 4)
+    shape, result = source.shape, d.allocate(source.shape, dtype, bound=SMALL ** (trips + 2))
+    weight, name = window(d, [trips], dtype).at("e"), d.name("running")
+    with d.each(shape) as indices:
+        factor = d.pick(
+            lambda: window(d, shape, dtype).at(*indices),
+            lambda: window(d, [*shape, trips], dtype).at(*indices, "e"),
+            lambda: fitted(read(d, source, indices, shape), dtype, SMALL).text,
+        )()
+        in_array = d.chance(30)
+        running = f"{name}[0]" if in_array else name
+        d.emit(f'{name} = T.alloc_local((1,), "{dtype}")' if in_array else f'{name} = T.alloc_var("{dtype}")')
+        d.emit(f"{running} = {fitted(element(source, *indices), dtype, SMALL).text}")
+        count = d.pick(trips, trips, f"T.min({indices[-1]} % 5, {trips})")
+        with d.under(f"for e in T.{d.pick('serial', 'unroll') if count == trips else 'serial'}({count}):"):
+            if d.chance(20):
+                with d.under(f"if {weight} < 0:"):
+                    d.emit(d.pick("continue", "break"))
+            d.emit(f"{running} = {running} * {factor} + {weight}")
+        d.emit(f"{result.at(*indices)} = {running}")
     d.offer(result)
 
 
@@ -107,6 +133,9 @@ def reduce_in_loop(d):
             d.emit(f"{place} += {fitted(element(tile, *indices), dtype).text}")
     if kind == "reducer":
         d.emit(f"T.finalize_reducer({result.name})")
+        if d.chance(40):
+            with d.each(result.shape) as indices:
+                d.emit(f"{result.at(*indices)} = T.abs({result.at(*indices)}) - 1")
         result = converted(d, result, dtype)
     d.offer(result)
 

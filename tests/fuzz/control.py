@@ -43,11 +43,11 @@ def branch(d):
 
 
 def roles(d):
-    """Each side has only some of the threads, and so none of the block's fragments. Only the first sees its tiles."""
+    """Each side has only some of the threads. Only the first sees the block's tiles."""
     if d.in_role or d.threads < 64 or d.threads % 32:
         return branch(d)
     everything, border = d.tiles, d.pick(d.threads // 64 * 32, 32)
-    d.tiles, d.in_role = [tile for tile in everything if tile.scope == "shared"], True
+    d.tiles, d.in_role = [tile for tile in everything if tile.scope == "shared" or d.chance(30)], True
     with block(d, f"if T.get_thread_binding() {d.pick('<', '>=')} {border}:"):
         steps(d, d.pick(1, 2))
     if d.chance(50):
@@ -109,6 +109,9 @@ def loop(d):
                 d.emit(d.pick("continue", "break"))
         steps(d, d.pick(0, 1, 2))
         arithmetic.accumulate(d)
+        if d.chance(10):
+            with d.under(f"if {block_condition(d)}:"):
+                d.emit("break")
 
 
 def running_sum(d):
@@ -139,11 +142,12 @@ def tiled_product(d):
     shape, sums = (_rows(d), d.extent()), products.sum_type(d, dtype)
     clears_itself = d.chance(15)
     total = d.allocate(shape, sums, "fragment") if clears_itself else _started(d, shape, sums, "fragment")
+    resident = d.chance(25) and d.offer(moves.loaded(d, (shape[0], 32), dtype, "shared"))
     ceiling = products.NARROW_SUM if "float8" in dtype else 2**30
     with repeated(d, [total], ceiling, may_be_empty=not clears_itself) as name, ExitStack() as inside:
         if not clears_itself and d.chance(20):
             inside.enter_context(block(d, f"if {block_condition(d)}:"))
-        products.add_product(d, total, dtype, clears_itself and f"{name} == 0")
+        products.add_product(d, total, dtype, clears_itself and f"{name} == 0", resident)
         if d.chance(15):
             products.add_product(d, total, dtype)
         steps(d, d.pick(0, 0, 0, 1, 2))
@@ -226,5 +230,11 @@ def _softmax(d, scores, peak, total, dtype):
 _STEPS = {moves.load: 3, moves.copy: 4, moves.reload: 1, moves.take_part: 1, moves.overwrite_part: 1, moves.view: 2}
 _STEPS |= {moves.store: 1, moves.histogram: 1, threads.by_threads: 1, products.product: 4}
 _STEPS |= {arithmetic.compute: 5, arithmetic.update: 4, arithmetic.reduce: 5, arithmetic.reduce_in_loop: 2}
-_STEPS |= {arithmetic.scan: 2, moves.transpose: 1, moves.through_global: 1, moves.store_some_rows: 1}
+_STEPS |= {
+    arithmetic.iterate: 3,
+    arithmetic.scan: 2,
+    moves.transpose: 1,
+    moves.through_global: 1,
+    moves.store_some_rows: 1,
+}
 _STEPS |= {threads.diverge: 1, threads.walk: 1, threads.poke: 1, moves.exchange: 1}

@@ -87,15 +87,15 @@ def product(d):
     d.offer(total)
 
 
-def add_product(d, total=None, dtype=None, clear=None):
-    """Into a loop's accumulator."""
+def add_product(d, total=None, dtype=None, clear=None, left=None):
+    """Into a loop's accumulator. `left` is an operand that was loaded before the loop."""
     total = total or d.known(
         lambda tile: tile.room and len(tile.shape) == 2 and (tile.scope, tile.dtype) == ("fragment", "float32")
     )
     dtype, chained = dtype or d.pick("float16", "bfloat16"), dtype is None
     if total is None or max(total.shape) > 256 or (deepest := total.room // (d.trips * SMALL**2)) < 1:
         return product(d)
-    k = min(depth_for(d, dtype), deepest)
+    k, chained = min(left.shape[1] if left else depth_for(d, dtype), deepest), chained or bool(left)
     (a, b), flip_a, flip_b, bound = _sides(d, *total.shape, k, dtype, allowance(d, total), chained)
     gemm(d, a, b, total, flip_a, flip_b, clear)
     total.room -= bound * d.trips

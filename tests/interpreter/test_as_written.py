@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import tilewright
 import tilewright.language as T
+from tests.support.modes import AS_WRITTEN, SIMULATED, modes
 
 both_timings = pytest.mark.parametrize("timing", ["early", "late"])
 
@@ -284,3 +286,26 @@ def test_a_barrier_in_a_role_waits_for_that_role_alone(run, border):
     x, y = np.zeros((2, 160), "i4")
     run(kernel, x, y)
     np.testing.assert_array_equal(y[border:], 2 * np.arange(border, 160)[::-1])
+
+
+@modes(AS_WRITTEN, *SIMULATED)
+def test_each_thread_contributes_to_a_reducer_outside_parallel_loops(mode):
+    @T.prim_func
+    def kernel(x: T.Tensor((64,), "float32"), y: T.Tensor((3,), "float32")):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            sums, peak = T.alloc_reducer((2,), "float32"), T.alloc_reducer((1,), "float32", op="max")
+            T.clear(sums)
+            T.reducer_init(peak)
+            for k in T.serial(4):
+                sums[0] += x[thread] * k
+            if thread % 2 == 0:
+                sums[1] -= 1
+                peak[0] = T.max(peak[0], x[thread])
+            T.finalize_reducer(sums)
+            T.finalize_reducer(peak)
+            T.copy(sums, y[0:2])
+            y[2] = peak[0]
+
+    mode.run(tilewright.compile(kernel), np.arange(64, dtype="f4")[::-1].copy(), y := np.zeros(3, "f4"))
+    assert y.tolist() == [6 * 2016, -32, 63]

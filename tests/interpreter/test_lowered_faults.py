@@ -190,3 +190,13 @@ def test_running_trips_at_once_changes_no_result(monkeypatch):
     together = [random_loops(seed) for seed in range(100)]
     monkeypatch.setattr(Batches, "of", lambda self, loop: None)
     np.testing.assert_array_equal(together, [random_loops(seed) for seed in range(100)])
+
+
+def test_atomics_that_do_not_commute_need_a_barrier():
+    k = Small(256)
+    one, seen = Const(1, INT32), Var("seen", INT32)
+    count = [put(k.tile, k.thread, 0), Barrier(), Atomic(None, "add", k.tile.load(0), one)]
+    look = [Atomic(seen, "load", k.tile.load(0), one), put(k.x, k.thread, seen)]
+    assert k.run(count, Barrier(), look)[0] == 256
+    k.fails("atomic that returns a value .* not ordered after the atomic add", count, look)
+    k.fails("atomic max .* not ordered after the atomic add", count, Atomic(None, "max", k.tile.load(0), one))

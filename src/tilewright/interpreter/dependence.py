@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,15 @@ def accumulation(stmt: Stmt) -> tuple[str, Expr] | None:
     other, root = value.args[value.args[0] is stmt.target], stmt.target.buffer.root
     reads_itself = any(buffer.root is root for expr in (other, *stmt.target.args) for buffer in expr.buffers)
     return None if reads_itself else (value.name, other)
+
+
+def contribution(store: Store) -> tuple[str, Expr] | None:
+    """As `accumulation`, if the statement updates a reducer by the reducer's own operator."""
+    value, operator = store.value, store.target.buffer.reduction
+    if operator == "add" and isinstance(value, Op) and value.name == "sub" and value.args[0] is store.target:
+        store = replace(store, value=Op("add", (store.target, -value.args[1]), value.dtype))
+    found = accumulation(store) if operator else None
+    return found if found and found[0].removesuffix("_nan") == operator else None
 
 
 @dataclass

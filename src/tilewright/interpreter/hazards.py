@@ -57,7 +57,7 @@ class ProductRegisters:
     def write(self, lanes: Lanes, access: Access, changed: Any, overwritten: Any) -> None:
         self._touch(access, writes=True)
 
-    def update(self, lanes: Lanes, access: Access, order: str) -> None:
+    def update(self, lanes: Lanes, access: Access, order: str, kind: str) -> None:
         self._touch(access, writes=True)
 
     def fence(self, threads: Any) -> None:
@@ -153,7 +153,7 @@ class BlockRaces:
         self._writer[elements] = own
         self._line[elements] = min(self._lines.setdefault(lanes.at, len(self._lines)), 255)
 
-    def update(self, lanes: Lanes, access: Access, order: str) -> None:
+    def update(self, lanes: Lanes, access: Access, order: str, kind: str) -> None:
         elements = self._elements(access)
         _, racing = self._others(lanes, writers := self._writer[elements])
         if self._checks_reads and racing.any():

@@ -178,7 +178,8 @@ class Threads(Lanes):
         if not storage.defined and operator != "exchange":
             elements.check_defined(self, place, before)
         if storage.watch:
-            storage.watch.update(self, access, order)
+            kind = "atomic that returns a value" if wants_old else f"atomic {operator}"
+            storage.watch.update(self, access, order, kind if self.block.launch.survey.orders_atomics else "atomic")
         if operator == "load":
             return before
         elements.check_owned(self, place, access.starts, access.size)

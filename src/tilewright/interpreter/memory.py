@@ -40,8 +40,8 @@ class Watch(Protocol):
     def write(self, lanes: Lanes, access: Access, changed: Any, overwritten: Any) -> None:
         """Each entry may have `changed` what was there, and may itself be `overwritten` by a different value."""
 
-    def update(self, lanes: Lanes, access: Access, order: str) -> None:
-        """An atomic operation."""
+    def update(self, lanes: Lanes, access: Access, order: str, kind: str) -> None:
+        """An atomic operation. It needs no order among those of its own `kind`."""
 
 
 class Storage:

@@ -94,8 +94,9 @@ class SharedRaces:
 
     def _check_reading(self, use: _Use) -> None:
         self._check(use, self._writes)
-        if "atomic" in self._others:
-            self._check(use, self._others["atomic"])
+        for kind, latest in self._others.items():
+            if kind.startswith("atomic"):
+                self._check(use, latest)
 
     def _check_writing(self, use: _Use, matters: Any = True) -> None:
         for latest in (self._writes, *self._others.values()):
@@ -139,14 +140,14 @@ class SharedRaces:
                 fact = f"{first} and {second} store different values to {element}"
                 raise ExecutionError(f"race on shared memory in {lanes.where()}: {fact}")
 
-    def update(self, lanes: Lanes, access: Access, order: str) -> None:
-        use = self._use(lanes, "atomic", access)
+    def update(self, lanes: Lanes, access: Access, order: str, kind: str) -> None:
+        use = self._use(lanes, kind, access)
         if order != "relaxed":
             # One clock stands for every location, which can hide a race but invents none.
             self._through_atomics = self._clocks.release(access.threads, self._through_atomics)
             self._clocks.acquire(np.unique(use.warps), self._through_atomics)
-        for kind, latest in (("write", self._writes), *self._others.items()):
-            if kind != "atomic":
+        for other, latest in (("write", self._writes), *self._others.items()):
+            if other != kind:
                 self._check(use, latest)
         self._record_in_warps(use)
 

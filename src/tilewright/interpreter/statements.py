@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.diagnostics import ExecutionError, InternalError
 from tilewright.interpreter import elements, tiles
-from tilewright.interpreter.dependence import Batch, Batches, accumulation, inliner, loads_of
+from tilewright.interpreter.dependence import Batch, Batches, accumulation, contribution, inliner, loads_of
 from tilewright.interpreter.expressions import Function, function
 from tilewright.interpreter.lanes import Run
 from tilewright.interpreter.machine import Threads
@@ -136,7 +136,9 @@ class _Compiler:
     def _store(self, stmt: Store, context: _Context) -> Step:
         target, schedule = stmt.target, context.schedule
         locate = elements.locator(target, [self._function(index) for index in target.args])
-        if stmt in context.accumulations and (found := accumulation(stmt)):
+        # Outside parallel loops, each thread makes its own contribution to a reducer.
+        contributed = None if schedule else contribution(stmt)
+        if found := contributed or (accumulation(stmt) if stmt in context.accumulations else None):
             # Each trip counts, even where nothing in the statement depends on it.
             operator, other, each_trip = found[0], self._function(found[1]), np.zeros(context.batched, np.int64)
 

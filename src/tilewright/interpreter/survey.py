@@ -38,6 +38,9 @@ class Survey:
         if options.race_check and not kernel.lowered:
             plain = (effects(s).writes for s in statements if not s.blocks and not isinstance(s, Atomic))
             self.contested = {root for roots in plain for root in roots if root.scope is Scope.GLOBAL}
+        waiting = (s for loop in statements if isinstance(loop, Loop) for s in find(loop.body, Atomic))
+        self.orders_atomics = options.implicit_barriers and all(s.target.buffer.scope is Scope.GLOBAL for s in waiting)
+        """Whether barriers should part shared atomics that do not commute. Threads that poll must do without."""
         self.signals = any(
             isinstance(s, Atomic) and s.target.buffer.scope is Scope.GLOBAL and (s.result or s.order != "relaxed")
             for s in statements
