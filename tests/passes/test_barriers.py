@@ -1,0 +1,183 @@
+"""Implicit barriers stand wherever threads pass values on, and only where all of those threads arrive."""
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+from tests.support.modes import every_mode
+from tests.support.remarks import lowered
+from tilewright.diagnostics import TilewrightWarning
+from tilewright.ir.statements import Store
+from tilewright.ir.traverse import walk
+from tilewright.isa.atomics import Atomic
+from tilewright.isa.sync import Barrier
+
+Row = T.Tensor((128,), "float32")
+each_architecture = pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+
+
+def order_of(kernel, arch, kinds):
+    return [type(stmt) for stmt in walk(lowered(kernel, arch).body) if isinstance(stmt, kinds)]
+
+
+@tilewright.jit
+def tree_sum(loop, threads_known=True):
+    @T.prim_func
+    def tree_sum(A: Row, counts: T.Tensor((2,), "int32"), total: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=128):
+            sums, tx = T.alloc_shared((128,), "float32"), T.get_thread_binding()
+            T.copy(A, sums)
+            if loop == "continue":
+                for level in range(7):
+                    if tx >= 64 >> level:
+                        continue
+                    sums[tx] += sums[tx + (64 >> level)]
+            elif tx < (64 if threads_known else counts[0]):
+                if loop == "while":
+                    distance = T.alloc_var("int32", init=64)
+                    while distance > 0:
+                        if tx < distance:
+                            sums[tx] += sums[tx + distance]
+                        distance //= 2
+                else:
+                    for level in range(counts[1]):
+                        if tx < 64 >> level:
+                            sums[tx] += sums[tx + (64 >> level)]
+            if tx == 0:
+                total[0] = sums[0]
+
+    return tree_sum
+
+
+@every_mode
+@pytest.mark.parametrize("loop", ["continue", "while", "loaded length"])
+def test_the_levels_of_a_tree_sum_follow_one_another(mode, loop):
+    a, total = np.arange(128, dtype="f4"), np.zeros(1, "f4")
+    mode.run(tree_sum(loop), a, np.array([64, 7], "i4"), total)
+    assert total[0] == a.sum()
+
+
+@each_architecture
+@pytest.mark.parametrize("loop", ["loaded length"])
+def test_a_loop_that_needs_a_barrier_and_can_hold_none_is_warned_about(arch, loop):
+    with pytest.warns(TilewrightWarning, match="threads may race on shared memory in this loop"):
+        lowered(tree_sum(loop, threads_known=False), arch)
+
+
+@every_mode
+def test_two_warps_keep_in_step_in_a_loop_whose_length_is_loaded(mode):
+    @T.prim_func
+    def rotate(A: T.Tensor((64,), "float32"), trips: T.Tensor((1,), "int32"), C: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=128):
+            ring, tx = T.alloc_shared((64,), "float32"), T.get_thread_binding()
+            T.copy(A, ring)
+            if tx < 64:
+                for _ in range(trips[0]):
+                    taken = ring[(tx + 33) % 64]
+                    ring[tx] = taken + 1
+            T.copy(ring, C)
+
+    a, c = np.arange(64, dtype="f4"), np.zeros(64, "f4")
+    mode.run(tilewright.compile(rotate), a, np.array([3], "i4"), c)
+    np.testing.assert_array_equal(c, np.roll(a, -3 * 33) + 3)
+
+
+@every_mode
+@pytest.mark.parametrize("inside", ["branch", "loop"])
+def test_two_warps_do_not_wait_for_their_threads_that_went_another_way(mode, numbers, inside):
+    @T.prim_func
+    def own_sums(A: Row, B: Row, n: T.int32):
+        with T.Kernel(1, threads=128):
+            sums, tx = T.alloc_shared((256,), "float32"), T.get_thread_binding()
+            T.clear(sums)
+            own = T.alloc_var("int32", init=tx)  # hides that no two threads meet
+            if inside == "loop":
+                for _ in range(tx % 3):
+                    if tx < 64:
+                        for k in range(n):
+                            sums[own] += A[k]
+            elif A[tx] > 0:  # noqa: SIM102
+                if tx < 64:
+                    for k in range(n):
+                        sums[own] += A[k]
+            T.copy(sums[0:128], B)
+
+    a, b, tx = numbers("float32", 128), np.zeros(128, "f4"), np.arange(128)
+    a[:5] = 1, 2, 3, 4, 5
+    mode.run(tilewright.compile(own_sums), a, b, 5)
+    np.testing.assert_array_equal(b, 15 * (tx < 64) * (tx % 3 if inside == "loop" else a > 0))
+
+
+@tilewright.jit
+def histogram(read):
+    @T.prim_func
+    def histogram(A: T.Tensor((256,), "int32"), C: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=128):
+            counts = T.alloc_shared((8,), "int32")
+            T.clear(counts)
+            for i in T.Parallel(256):
+                T.atomic_add(counts[A[i]], 1)
+            for i in T.Parallel(8):
+                C[i] = T.atomic_load(counts[i]) if read == "load" else T.atomic_add(counts[i], 1, return_prev=True)
+
+    return histogram
+
+
+@each_architecture
+@pytest.mark.parametrize("read", ["load", "add"])
+def test_a_barrier_stands_before_an_atomic_whose_result_is_used(arch, read):
+    assert order_of(histogram(read), arch, Atomic | Barrier) == [Barrier, Atomic, Barrier, Atomic]
+
+
+@every_mode
+@pytest.mark.parametrize("read", ["load", "add"])
+def test_an_atomic_reads_what_all_earlier_atomics_added(mode, numbers, read):
+    a, c = numbers("int32", 256) + 2, np.zeros(8, "i4")
+    mode.run(histogram(read), a, c)
+    np.testing.assert_array_equal(c, np.bincount(a, minlength=8))
+
+
+@tilewright.jit
+def broadcast():
+    @T.prim_func
+    def broadcast(A: Row, scratch: T.Tensor((1,), "float32"), B: Row):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(128):
+                if i == 100:
+                    scratch[0] = A[i]
+            for i in T.Parallel(128):
+                B[i] = scratch[0]
+
+    return broadcast
+
+
+@each_architecture
+def test_a_barrier_stands_between_a_store_to_a_tensor_and_its_other_readers(arch):
+    assert order_of(broadcast(), arch, Store | Barrier) == [Store, Barrier, Store]
+
+
+@every_mode
+def test_every_iteration_reads_what_one_of_the_loop_before_stored(mode):
+    b = np.zeros(128, "f4")
+    mode.run(broadcast(), np.arange(128, dtype="f4"), np.zeros(1, "f4"), b)
+    np.testing.assert_array_equal(b, 100)
+
+
+def test_waiting_on_a_plain_load_is_warned_about():
+    @T.prim_func
+    def spin(data: Row, flag: T.Tensor((1,), "int32"), B: Row):
+        with T.Kernel(2, threads=128) as block:
+            tx = T.get_thread_binding()
+            if block == 0:
+                data[tx] = 1.0
+                T.sync_threads()
+                if tx == 0:
+                    T.atomic_add(flag[0], 1, memory_order="release")
+            else:
+                while flag[0] == 0:
+                    pass
+                B[tx] = data[tx]
+
+    with pytest.warns(TilewrightWarning, match=r"(?s)waits for flag to change.*T\.atomic_load"):
+        lowered(tilewright.compile(spin))

@@ -1,0 +1,67 @@
+"""The printed text gives the CUDA compiler no freedom to change the answer."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+from tests.support.modes import every_mode
+
+
+def kernel_text(kernel):
+    """Without the helper functions that precede it."""
+    return kernel.get_kernel_source(arch="sm_90a").partition("__global__")[2]
+
+
+@tilewright.jit
+def through_a_tensor():
+    @T.prim_func
+    def through_a_tensor(A: T.Tensor((1,), "float32"), step: T.Tensor((1,), "float32"), B: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            before = A[0]
+            T.sync_threads()
+            if tx == 5:
+                A[0] = before + step[0]
+            T.sync_threads()
+            B[tx] = A[0] - before
+
+    return through_a_tensor
+
+
+def test_only_a_tensor_that_nobody_writes_is_restrict():
+    assert re.findall(r"__restrict__ (\w+)", kernel_text(through_a_tensor())) == ["step"]
+
+
+@every_mode
+def test_a_tensor_is_read_again_after_a_barrier(mode):
+    mode.run(through_a_tensor(), np.array([3], "f4"), np.array([7], "f4"), b := np.zeros(128, "f4"))
+    np.testing.assert_array_equal(b, 7)
+
+
+@tilewright.jit
+def shifted_sum(direction, step):
+    @T.prim_func
+    def shifted_sum(A: T.Tensor((128,), "uint32"), B: T.Tensor((128,), "uint32")):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            for k in T.unroll(2):
+                B[tx] += A[tx] >> step * k if direction == ">>" else A[tx] << step * k
+
+    return shifted_sum
+
+
+@pytest.mark.parametrize("direction", ["<<", ">>"])
+def test_only_a_count_below_the_width_is_left_to_the_shift_operator(direction):
+    assert direction in kernel_text(shifted_sum(direction, 31))
+    assert direction not in kernel_text(shifted_sum(direction, 32))
+
+
+@every_mode
+@pytest.mark.parametrize("direction", ["<<", ">>"])
+def test_a_shift_by_the_whole_width_gives_zero(mode, direction):
+    a, b = np.arange(128, dtype="u4") * 0x01010101, np.zeros(128, "u4")
+    mode.run(shifted_sum(direction, 32), a, b)
+    np.testing.assert_array_equal(b, a)
