@@ -16,6 +16,8 @@ LARGE = {
     "tilelang": [(128, 256, 64, 3, 256), (128, 256, 64, 4, 256), (128, 128, 64, 3, 128)],
     "triton": [(128, 256, 64, 3, 256, True), (128, 256, 64, 4, 256), (128, 128, 64, 5, 256, True)],
 }
+# These fill the last wave at sizes between the powers of two. Triton's tiles cannot have such sides.
+UNEVEN = [(128, 192, 64, 4, 256), (192, 96, 64, 4, 384), (192, 192, 64, 3, 384)]
 SMALL = {
     "tilewright": [
         *[(64, 128, 64, 8, 128), (64, 128, 128, 4, 128), (64, 128, 128, 4, 256), (128, 64, 128, 4, 256)],
@@ -54,7 +56,8 @@ class Gemm(Case):
 
     def tile_shapes(self, library):
         table = SKINNY if self.m <= 64 else SMALL if self.m * self.n <= 1024**2 else LARGE
-        shapes = [dict(zip(FIELDS, shape)) for shape in table[library]]
+        uneven = UNEVEN * (self.n % 192 == 0 and library != "triton")
+        shapes = [dict(zip(FIELDS, shape)) for shape in table[library] + uneven]
         return [shape | {"block_k": shape["block_k"] * (1 + self.fp8)} for shape in shapes]
 
     def build(self, library, **shape):

@@ -52,6 +52,12 @@ def test_softmax_of_long_rows_that_begin_masked(device):
     compare(ops.softmax, partial(torch.softmax, dim=-1), x, tolerance=1e-4)
 
 
+@plain_modes
+@pytest.mark.parametrize("cols", [33001, 70001], ids=["in shared memory", "read twice"])
+def test_softmax_of_long_rows_that_start_off_16_bytes(device, cols):
+    compare(ops.softmax, partial(torch.softmax, dim=-1), random(device, torch.bfloat16, 3, cols), tolerance=2e-2)
+
+
 def test_softmax_along_another_axis_of_a_numpy_array():
     x = np.random.default_rng(0).standard_normal((4, 9, 5), np.float32)
     np.testing.assert_allclose(ops.softmax(x, 1), np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)

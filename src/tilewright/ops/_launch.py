@@ -159,7 +159,8 @@ def norm_backward(
 def softmax(x: Array) -> Array:
     y, cols = empty(x), x.shape[1]
     if cols > _tiles.LONGEST_HELD_ROW:
-        _kernel(softmaxes.long_softmax, None, cols, dtype_of(x))(contiguous(x), y)
+        tiles = _tiles.long_rows(_tiles.card_of(x), cols, DTYPES[dtype_of(x)].bytes)
+        _kernel(softmaxes.long_softmax, None, cols, dtype_of(x), **tiles)(contiguous(x), y)
     elif cols:
         _kernel(softmaxes.softmax, None, cols, dtype_of(x), **_tiles.rows(cols))(contiguous(x), y)
     return y

@@ -54,6 +54,7 @@ def power_of_two(at_least: int) -> int:
 def matmul(card: Card, m: int, n: int, element_bytes: int, out_bytes: int) -> Shape:
     # Rows, columns, bytes along K, threads, and the speed of a full wave beside that of the first.
     hopper = [(128, 256, 128, 256, 1.0), (128, 128, 128, 256, 0.9), (64, 128, 256, 128, 0.65), (64, 64, 256, 128, 0.45)]
+    hopper += [(128, 192, 128, 256, 0.96), (192, 96, 128, 384, 0.85)]  # for sizes that leave a last wave half empty
     others = [(128, 128, 64, 128, 1.0), (64, 128, 64, 128, 0.8), (64, 64, 128, 128, 0.6)]
 
     def cost(choice: tuple[int, int, int, int, float]) -> float:
@@ -97,6 +98,12 @@ def attention_decode(card: Card, sequences: int, seq_k: int, dim: int) -> Shape:
     if card.hopper:
         return {"splits": splits, **_attention_shape(64, 64 if dim <= 128 else 32, 3, 128)}
     return {"splits": splits, **_attention_shape(16, 32 if dim <= 128 else 16, 2, 32)}
+
+
+def long_rows(card: Card, cols: int, element_bytes: int) -> Shape:
+    """A row is read only once if two blocks can each keep one in shared memory."""
+    padded = -(-(cols + 7) // 8192) * 8192
+    return {"block_cols": 8192, "threads": 512, "staged": padded * element_bytes + 1024 <= card.shared_bytes // 2}
 
 
 def rows(cols: int, per_thread: int = 32) -> Shape:

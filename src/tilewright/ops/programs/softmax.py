@@ -31,8 +31,8 @@ def softmax(rows, cols, dtype="bfloat16", block_rows=1, threads=256):
 
 
 @tilewright.jit(pass_configs=FAST_MATH)
-def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512):
-    """Walks each row twice: for its maximum and sum, then to write it. `rows` may be None."""
+def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512, staged=False):
+    """Walks each row twice: for its maximum and sum, then to write it. A `staged` row waits in shared memory."""
     rows = T.dynamic("rows") if rows is None else rows
     tiles = -(-(cols + 7 * bool(cols % 8)) // block_cols)
 
@@ -47,10 +47,13 @@ def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512):
 
             # Tiles start up to seven elements before the row, where 16-byte accesses can.
             start, early = T.int64(row) * cols // 8 * 8, row % 8 * cols % 8
+            if staged:
+                held = T.alloc_shared((tiles * block_cols,), dtype)
+                T.copy(flat_x[start], held)
             T.fill(peak, -T.max_value("float32"))  # finite, so that a stretch of masked entries gives no NaN
             T.clear(total)
             for tile in T.serial(tiles):
-                T.copy(flat_x[start + tile * block_cols], x)
+                T.copy(held[tile * block_cols] if staged else flat_x[start + tile * block_cols], x)
                 for j in T.Parallel(block_cols):
                     column = tile * block_cols + j - early
                     x[j] = T.if_then_else(column >= 0 and column < cols, x[j], -T.infinity("float32"))
@@ -61,7 +64,7 @@ def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512):
                 total[0] *= T.exp(previous[0] - peak[0])
                 T.reduce_sum(x, total, dim=0, clear=False)
             for tile in T.serial(tiles):
-                T.copy(flat_x[start + tile * block_cols], x)
+                T.copy(held[tile * block_cols] if staged else flat_x[start + tile * block_cols], x)
                 for j in T.Parallel(block_cols):
                     column = tile * block_cols + j - early
                     if column >= 0 and column < cols:
