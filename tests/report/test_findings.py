@@ -79,6 +79,7 @@ def test_occupancy_is_the_drivers(inspect, make):
     assert blocks * device.sm_count == kernel.max_resident_blocks()
 
 
+@pytest.mark.filterwarnings("ignore:.*out of bounds")
 @pytest.mark.parametrize("seed", range(4))
 def test_any_program_gets_a_page(inspect, seed):
     inspection = inspect(tilewright.compile(from_seed(seed).load()["program"]))
