@@ -65,3 +65,19 @@ def test_a_shift_by_the_whole_width_gives_zero(mode, direction):
     a, b = np.arange(128, dtype="u4") * 0x01010101, np.zeros(128, "u4")
     mode.run(shifted_sum(direction, 32), a, b)
     np.testing.assert_array_equal(b, a)
+
+
+@every_mode
+def test_a_pipelined_loop_with_as_many_stages_as_its_most_trips_makes_only_its_own(mode):
+    blocks = T.dynamic("blocks")
+
+    @T.prim_func
+    def main(out: T.Tensor((blocks, 3, 64), "int32")):
+        with T.Kernel(blocks, threads=64) as block:
+            for trip in T.Pipelined(T.min(block + 2, 3), num_stages=3):
+                for i in T.Parallel(64):
+                    out[block, trip, i] = 1
+
+    mode.run(kernel := tilewright.compile(main), out := np.zeros((2, 3, 64), "i4"))
+    assert out.sum((1, 2)).tolist() == [128, 192]
+    assert "unroll 3" not in kernel.get_kernel_source(arch="sm_80")

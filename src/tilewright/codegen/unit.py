@@ -11,7 +11,7 @@ from tilewright.codegen.preludes import declarations, without_host_headers
 from tilewright.cuda.architecture import Architecture
 from tilewright.diagnostics import InternalError, Position
 from tilewright.ir.buffers import Buffer, Scope
-from tilewright.ir.expr import Var
+from tilewright.ir.expr import Const, Var
 from tilewright.ir.program import Kernel, Program, TensorMap
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.traverse import arguments, buffers_in, contains, effects, find, kernels
@@ -178,6 +178,8 @@ class _KernelWriter:
         if loop.kind == "unrolled":
             out.unrolled.add(loop.var)
         factor = 1 if loop.kind in ("rolled", "tiles") else loop.unroll
+        # Told to unroll by the most trips that a loop can make, NVRTC 11.8 to 13 make that many whatever its extent.
+        factor = factor if isinstance(loop.extent, Const) else int(factor == 1)
         pragma = "TW_UNROLL " if loop.kind == "unrolled" else f'_Pragma("unroll {factor}") ' * bool(factor)
         name = out.name(loop.var)
         return (

@@ -131,7 +131,7 @@ class _Distributor:
         moves = size <= SMALL_BODY and not contains(loop.body, For, Loop)
         if 0 < rounds.low == rounds.high <= UNROLLED_ROUNDS * (2 if moves else 1):
             return (For(turn, rounds, body, "unrolled", at=loop.at),)
-        return (For(turn, rounds, body, unroll=UNROLLED_ROUNDS if moves and rounds.low > 0 else 0, at=loop.at),)
+        return (For(turn, rounds, body, unroll=UNROLLED_ROUNDS * moves, at=loop.at),)
 
     def _register(self, element: Element, first_thread: int) -> Expr:
         """Along an axis that is spread, all threads use the same register, so the first thread's will do."""
