@@ -107,6 +107,7 @@ def launch():
 
 
 def compiles():
-    work = {"add": Add(), "GEMM": Gemm(4096, 4096, 4096), "attention": Attention(1, 4, 4096, 128, True)}
+    work = {"add": Add(), "GEMM": Gemm(4096, 4096, 4096), "attention": Attention(1, 4, 4096, 128)}
+    work["causal attention"] = Attention(1, 4, 4096, 128, causal=True)
     cases = [NewProcess(name, case, start) for start in ("cold", "warm") for name, case in work.items()]
     return [NewProcess("add", Add(), "cold", first=True), *cases]

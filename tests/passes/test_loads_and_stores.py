@@ -1,7 +1,6 @@
 """Loads and stores keep their meaning when they are widened, guarded, staged or packed."""
 
 import numpy as np
-import pytest
 
 import tilewright
 import tilewright.language as T
@@ -52,10 +51,7 @@ def test_a_copy_of_unknown_length_may_overlap_its_source(mode):
 
 
 @every_mode
-def test_many_threads_may_store_one_value_to_a_four_bit_element(mode, request):
-    reason = "the simulator takes the store's atomic `and` and `or` for a race"
-    request.applymarker(pytest.mark.xfail(bool(mode.simulate), reason=reason, strict=True))
-
+def test_many_threads_may_store_one_value_to_a_four_bit_element(mode):
     @T.prim_func
     def flags(A: T.Tensor((64,), "int32"), B: T.Tensor((8,), "int32")):
         with T.Kernel(1, threads=128):

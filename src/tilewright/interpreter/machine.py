@@ -23,6 +23,8 @@ from tilewright.isa.base import WARP
 from tilewright.isa.machine import CHUNK_BYTES, Queue, Wait, Work
 from tilewright.isa.sync import NAMED_BARRIERS
 
+_KINDS = dict.fromkeys(("and", "or"), "`and` or `or`")
+
 
 class Threads(Lanes):
     """A segment of a block, or the lanes of one collective statement."""
@@ -178,7 +180,8 @@ class Threads(Lanes):
         if not storage.defined and operator != "exchange":
             elements.check_defined(self, place, before)
         if storage.watch:
-            kind = "atomic that returns a value" if wants_old else f"atomic {operator}"
+            # Packed elements are stored by an `and` and an `or`, on bits that no other element has.
+            kind = "atomic that returns a value" if wants_old else f"atomic {_KINDS.get(operator, operator)}"
             storage.watch.update(self, access, order, kind if self.block.launch.survey.orders_atomics else "atomic")
         if operator == "load":
             return before

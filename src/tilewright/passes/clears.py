@@ -32,7 +32,8 @@ def fold_clears(kernel: Kernel, context: Context) -> Kernel:
                 continue
             condition, rest = found
             between = (*rest, *block[last + 1 : position])
-            if condition.buffers.isdisjoint(effects(*between).writes) and not contains(between, Break, Continue):
+            steady = effects(*between).writes.isdisjoint(buffer.root for buffer in condition.buffers)
+            if steady and not contains(between, Break, Continue):
                 parts[last], parts[position] = rest, (replace(gemm, clear=condition),)
                 context.used.add(Tactic.FOLDED_CLEAR)
                 context.remark("clear", f"of {total.name} is folded into the product", gemm.at)

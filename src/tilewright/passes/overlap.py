@@ -21,7 +21,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
 from tilewright.ir.statements import Block, Break, Continue, For, Stmt
 from tilewright.ir.tiles import Gemm
-from tilewright.ir.traverse import Effects, branch, contains, effects, find, renew, substitute_in
+from tilewright.ir.traverse import Effects, branch, contains, effects, find, renew, substitute_in, walk
 from tilewright.isa.base import WARPGROUP, Instruction
 from tilewright.isa.tensor_core import WgmmaWait
 from tilewright.passes.context import Context, Tactic
@@ -41,14 +41,13 @@ def overlap_products(kernel: Kernel, context: Context) -> Kernel:
             if not isinstance(loop, For) or not loop.stages:
                 yield loop
                 continue
-            runs = TRUE if context.informed(loop.extent).low > 0 else less(0, loop.extent)
             parts = _rotated(kernel, loop, context) if context.allows(Tactic.OVERLAP) else None
             steady, ending = parts or _with_product_in_flight(kernel, loop, context)
-            yield from branch(runs, steady) if ending else steady
+            yield from steady
             # Slots that the ending does not need are given back first, so that the next tile's loads can start.
             while rest and isinstance(rest[0], Release) and not _touches(rest[0]).conflicts_with(_touches(*ending)):
                 yield rest.pop(0)
-            yield from branch(runs, ending)
+            yield from ending
 
     return replace(kernel, body=rewrite_blocks(kernel.body, visit))
 
@@ -56,7 +55,7 @@ def overlap_products(kernel: Kernel, context: Context) -> Kernel:
 def _touches(*block: Stmt) -> Effects:
     """Effects, counting a ring's statements as writes to its buffers, and a wait as reading what it retires."""
     own = effects(*block)
-    marks = (stmt for stmt in block if isinstance(stmt, Await | Release))
+    marks = (stmt for stmt in walk(block) if isinstance(stmt, Await | Release))
     retired = {region.buffer.root for wait in find(block, WgmmaWait) for region in wait.retires}
     return replace(own, reads=own.reads | retired, writes=own.writes.union(*(stmt.ring.buffers for stmt in marks)))
 
@@ -112,7 +111,12 @@ def _rotated(kernel: Kernel, loop: For, context: Context) -> tuple[Block, Block]
     steady = (*on_trip(trip + 1, *head), *renew(on_trip(trip, *issue)), *on_trip(trip + 1, *early, *releases, *late))
     opening = renew(on_trip(ZERO, *head, *middle))
     ending = renew(on_trip(loop.extent - 1, *issue, *releases))
-    return (*opening, replace(loop, var=trip, extent=loop.extent - 1, body=steady)), ending
+    runs = _runs(loop, context)
+    return branch(runs, (*opening, replace(loop, var=trip, extent=loop.extent - 1, body=steady))), branch(runs, ending)
+
+
+def _runs(loop: For, context: Context) -> Expr:
+    return TRUE if context.informed(loop.extent).low > 0 else less(0, loop.extent)
 
 
 def _with_product_in_flight(kernel: Kernel, loop: For, context: Context) -> tuple[Block, Block]:
@@ -121,11 +125,13 @@ def _with_product_in_flight(kernel: Kernel, loop: For, context: Context) -> tupl
     releases = [stmt for stmt in loop.body if isinstance(stmt, Release)]
     match work:
         case [Gemm(unit="wgmma") as gemm] if kernel.threads == WARPGROUP and gemm.a.buffer.scope is Scope.SHARED:
-            if releases and all(release.ring.depth > 2 for release in releases):
+            if releases and loop.extent.high > 1 and all(release.ring.depth > 2 for release in releases):
                 context.remark("overlap", "each product is issued before the previous one has ended", gemm.at)
                 flying = replace(gemm, asynchronous=True)
                 kept = [flying if stmt is gemm else stmt for stmt in loop.body if stmt not in releases]
                 lagging = branch(less(0, loop.var), (replace(release, lagging=True) for release in releases))
                 body = (*kept, WgmmaWait(1, at=gemm.at), *lagging)
-                return (replace(loop, body=body),), (WgmmaWait(0, (gemm.a, gemm.b, gemm.c), at=gemm.at), *releases)
+                # The last wait is unconditional, since ptxas must see one on every path out of the loop.
+                wait = WgmmaWait(0, (gemm.a, gemm.b, gemm.c), at=gemm.at)
+                return (replace(loop, body=body),), (wait, *branch(_runs(loop, context), releases))
     return (loop,), ()

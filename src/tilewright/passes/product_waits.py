@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeGuard
 
-from tilewright.ir.buffers import Region
+from tilewright.ir.buffers import Region, Scope
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Produce, Release
 from tilewright.ir.statements import Block, Break, Continue, Role, Stmt
@@ -26,7 +26,9 @@ def place_product_waits(kernel: Kernel, context: Context) -> Kernel:
         """The program's own waits may end any of its own products."""
         if not isinstance(stmt, WgmmaWait) or stmt.retires:
             return None
-        return (replace(stmt, retires=_operands(by_hand) if not stmt.pending else ()),) if context.has("wgmma") else ()
+        # Pinning the registers of a product that is still in flight would serialise it.
+        retired = tuple(r for r in _operands(by_hand) if not stmt.pending or r.buffer.scope is Scope.SHARED)
+        return (replace(stmt, retires=retired),) if context.has("wgmma") else ()
 
     return replace(kernel, body=rewrite_blocks(transform(kernel.body, complete), _place))
 
