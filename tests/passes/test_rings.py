@@ -6,6 +6,7 @@ import pytest
 import tilewright
 import tilewright.language as T
 from tests.support.modes import AS_WRITTEN, ON_GPU, SIMULATED, modes
+from tests.support.remarks import said
 
 TILE, STEPS = (64, 64), 4
 on_hopper = modes(AS_WRITTEN, SIMULATED[1], ON_GPU[0])
@@ -152,3 +153,36 @@ def test_an_operand_loaded_once_lasts_for_all_its_products(mode, numbers):
     a, b, c = numbers("float16", rows, 64), numbers("float16", 256, 64), np.zeros((rows, 64), "f4")
     mode.run(one_operand_stays(rows), a, b, c)
     np.testing.assert_array_equal(c, a @ sum(np.split(b.astype("f4"), STEPS)).T)
+
+
+def product_of_chosen_tiles(stages):
+    @T.prim_func
+    def chosen(
+        A: T.Tensor((64, 256), "float16"), B: T.Tensor((STEPS * 128, 256), "float16"), C: T.Tensor((64, 128), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 256), "float16"), T.alloc_shared((128, 256), "float16")
+            acc = T.alloc_fragment((64, 128), "float32")
+            T.copy(A, a)
+            T.clear(acc)
+            for k in T.Pipelined(STEPS, num_stages=stages):
+                if k == 1:
+                    T.copy(B[0, 0], b)
+                else:
+                    T.copy(B[k * 128, 0], b)
+                T.gemm(a, b, acc, transpose_B=True)
+            T.copy(acc, C)
+
+    return tilewright.compile(chosen)
+
+
+@on_hopper
+@pytest.mark.parametrize("stages, fits", [(2, True), (4, False)])
+def test_a_load_under_branches_runs_ahead_only_if_its_stages_fit(mode, numbers, stages, fits):
+    kernel = product_of_chosen_tiles(stages)
+    a, b, c = numbers("float16", 64, 256), numbers("float16", STEPS * 128, 256), np.zeros((64, 128), "f4")
+    mode.run(kernel, a, b, c)
+    tiles = np.split(b.astype("f4"), STEPS)
+    np.testing.assert_array_equal(c, sum(a.astype("f4") @ tiles[k].T for k in (0, 0, 2, 3)))
+    assert ("the loop runs serially" not in said(kernel)) == fits
+    assert "does without persistent" not in said(kernel) and "does without warp" not in said(kernel)

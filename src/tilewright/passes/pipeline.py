@@ -102,7 +102,7 @@ PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     free_registers,
 )
 
-_FREES_SHARED_MEMORY = (Tactic.PERSISTENCE, Tactic.TMA_STORE, Tactic.SPECIALIZATION)
+_FREES_SHARED_MEMORY = (Tactic.PERSISTENCE, Tactic.TMA_STORE, Tactic.SPECIALIZATION, Tactic.FOUND_LOADS)
 _FREES_REGISTERS = (Tactic.OCCUPANCY, Tactic.OVERLAP, Tactic.FOLDED_CLEAR, Tactic.PERSISTENCE, Tactic.SPECIALIZATION)
 
 
@@ -142,7 +142,8 @@ def lowerings(program: Program, arch: Architecture, facts: Facts, observe: Obser
                 raise
         if (tactic := next((tactic for tactic in remedies if tactic in context.used), None)) is None:
             return
-        forgone |= {tactic}
+        # A load that leaves its ring frees whole tiles, which may be room enough for all that was given up before.
+        forgone = frozenset({tactic}) if tactic is Tactic.FOUND_LOADS else forgone | {tactic}
 
 
 def _lower(program: Program, context: Context, observe: Observer | None) -> Program:

@@ -13,7 +13,7 @@ from tilewright.ir.statements import Block, For, If, Let, Stmt, Store
 from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import buffers_in, contains, effects, map_blocks, map_operands, transform, walk
 from tilewright.passes.conditions import conjuncts, margin
-from tilewright.passes.context import Context
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.expand_tiles import is_tile_load
 from tilewright.passes.liveness import box
 from tilewright.passes.rewriting import rewrite_blocks
@@ -21,9 +21,15 @@ from tilewright.passes.rewriting import rewrite_blocks
 
 def find_tile_loads(kernel: Kernel, context: Context) -> Kernel:
     """A loop that fills a shared tile from a box of a tensor, with zeros beyond its edges, is a copy: TMA can do it."""
-    if not contains(kernel.body, Gemm):
+    if not contains(kernel.body, Gemm) or not context.allows(Tactic.FOUND_LOADS):
         return kernel
-    return replace(kernel, body=transform(kernel.body, lambda stmt: _as_copy(stmt) or _merged(stmt, kernel)))
+
+    def rule(stmt: Stmt) -> Copy | Block | None:
+        if found := _as_copy(stmt) or _merged(stmt, kernel):
+            context.used.add(Tactic.FOUND_LOADS)
+        return found
+
+    return replace(kernel, body=transform(kernel.body, rule))
 
 
 def _merged(stmt: Stmt, kernel: Kernel) -> Block | None:
