@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -54,13 +55,13 @@ def test_a_wrong_answer_ends_an_example(wrong):
 
 @pytest.mark.parametrize(
     ("page", "mode"),
-    [("ops", AS_WRITTEN), *(("tutorial", mode) for mode in (AS_WRITTEN, *SIMULATED))],
+    [("docs/ops", AS_WRITTEN), *product(("README", "docs/tutorial"), (AS_WRITTEN, *SIMULATED))],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_code_in_the_docs(page, mode, tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL | re.MULTILINE)
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / f"{page}.md").read_text(), re.DOTALL | re.MULTILINE)
     assert any("assert " in block for block in blocks)
-    script = tmp_path / f"{page}.py"
+    script = tmp_path / "page.py"
     script.write_text("\n".join(blocks))
     with mode.active():
         runpy.run_path(str(script))
