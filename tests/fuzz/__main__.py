@@ -30,7 +30,7 @@ def options():
     parser.add_argument("--gpu", action="store_true", help="run on the GPU, in place of simulating")
     parser.add_argument("--multiprocessors", type=int, metavar="N", help="size grids for this many (default: as run)")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
-    parser.add_argument("--timeout", type=float, default=90, help="seconds after which one program has hung")
+    parser.add_argument("--timeout", type=float, default=90, help="seconds after which one step has hung")
     parser.add_argument("--show", action="store_true", help="print each program as a script, and run nothing")
     parser.add_argument("--shrink", action="store_true", help="print each failing program as a minimal script")
     return parser.parse_args()

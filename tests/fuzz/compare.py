@@ -110,6 +110,10 @@ class Trial:
             raise Disagreement(way, "ptxas serialises wgmma", flaws[0])
 
     def run_on_gpu(self):
+        with _running("starting PyTorch"):
+            import torch
+
+            torch.zeros(1, device="cuda")
         for mode in ON_GPU:
             found = self.arguments()
             with _running(f"{mode.name} compiled"), mode.active():

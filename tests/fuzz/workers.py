@@ -4,8 +4,8 @@ import multiprocessing
 import time
 from multiprocessing.connection import wait
 
-_doing = None
-"""In a worker: where it says what it is doing, for its parent to read if it never answers."""
+_doing = _started = None
+"""In a worker: where it says what it is doing and since when, for its parent to read if it never answers."""
 
 
 class _Worker:
@@ -32,13 +32,14 @@ class _Worker:
 
 
 def report(text):
+    """Names a step, which has the whole time limit to itself: so the step that is blamed is the one that was slow."""
     if _doing is not None:
-        _doing.value = text.encode()[:63]
+        _doing.value, _started.value = text.encode()[:63], time.monotonic()
 
 
 def _serve(function, pipe, doing, started):
-    global _doing
-    _doing = doing
+    global _doing, _started
+    _doing, _started = doing, started
     while True:
         job, started.value = pipe.recv(), time.monotonic()
         pipe.send(function(job))

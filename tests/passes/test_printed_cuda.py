@@ -81,3 +81,38 @@ def test_a_pipelined_loop_with_as_many_stages_as_its_most_trips_makes_only_its_o
     mode.run(kernel := tilewright.compile(main), out := np.zeros((2, 3, 64), "i4"))
     assert out.sum((1, 2)).tolist() == [128, 192]
     assert "unroll 3" not in kernel.get_kernel_source(arch="sm_80")
+
+
+def contended_sums(dtype, in_shared):
+    """Every element of each trip's product is added to one of three sums, between barriers and beside a producer."""
+
+    @T.prim_func
+    def sums(A: T.Tensor((64, 256), "float16"), S: T.Tensor((2, 3), dtype), C: T.Tensor((2, 64, 64), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            tally = T.alloc_shared((3,), dtype)
+            T.clear(tally)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[0, k * 64], a)
+                T.gemm(a, a, acc, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    T.atomic_add(tally[j % 3] if in_shared else S[block, j % 3], T.cast(acc[i, j], dtype))
+                T.sync_threads()
+            if in_shared:
+                T.copy(tally, S[block, :])
+            T.copy(acc, C[block, :, :])
+
+    return tilewright.compile(sums)
+
+
+@every_mode
+@pytest.mark.parametrize("dtype, shared", [("float16", False), ("float16", True), ("float32", True), ("int64", True)])
+def test_an_atomic_that_retries_is_a_loop_that_the_compiler_can_see(mode, dtype, shared):
+    kernel = contended_sums(dtype, shared)
+    source = kernel.get_kernel_source(arch="sm_90a")
+    assert "mbarrier" in source and "atomicCAS" in source and "red.relaxed" not in source
+
+    a, sums, c = np.tile(np.eye(64, dtype="f2"), 4), np.zeros((2, 3), dtype), np.zeros((2, 64, 64), "f4")
+    mode.run(kernel, a, sums, c)
+    np.testing.assert_array_equal(sums, [[88, 84, 84]] * 2)
+    np.testing.assert_array_equal(c, [np.eye(64)] * 2)

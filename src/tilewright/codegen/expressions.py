@@ -49,8 +49,10 @@ class Helpers:
 
 
 class ExpressionWriter(Writer):
-    def __init__(self, arch: Architecture, helpers: Helpers, taken: frozenset[str]) -> None:
-        self.arch, self.helpers, self._taken = arch, helpers, taken
+    def __init__(
+        self, arch: Architecture, helpers: Helpers, taken: frozenset[str], has_mbarriers: bool = False
+    ) -> None:
+        self.arch, self.helpers, self._taken, self.has_mbarriers = arch, helpers, taken, has_mbarriers
         self._names = Names(RESERVED)
         self.unrolled: set[Var] = set()
         """Indices of unrolled loops. Their terms go last, where they fold into constants beside a common rest."""

@@ -18,6 +18,7 @@ from tilewright.ir.traverse import arguments, buffers_in, contains, effects, fin
 from tilewright.isa import scalar
 from tilewright.isa.base import WARP, Instruction
 from tilewright.isa.escapes import Extern, c_string
+from tilewright.isa.mbarrier import MbarrierInstruction
 from tilewright.isa.tensor_core import Wgmma
 
 _MACROS = '#define TW_INLINE __device__ __forceinline__\n#define TW_UNROLL _Pragma("unroll")'
@@ -69,7 +70,8 @@ def generate_lines(program: Program, arch: Architecture) -> list[Line]:
 
 class _KernelWriter:
     def __init__(self, kernel: Kernel, arch: Architecture, helpers: Helpers, taken: frozenset[str]) -> None:
-        self._kernel, self._out = kernel, ExpressionWriter(arch, helpers, taken)
+        self._kernel = kernel
+        self._out = ExpressionWriter(arch, helpers, taken, contains(kernel.body, MbarrierInstruction))
         self._buffers = buffers_in(kernel.body)
         self._undeclared = {b.root for b in self._buffers if b.root.transient}
 

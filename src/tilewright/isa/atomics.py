@@ -63,11 +63,15 @@ class Atomic(Instruction):
         if operator == "load":
             load = f"ld.{'relaxed' if order == 'relaxed' else 'acquire'}.{space}.b{bits}"
             return [f'asm volatile("{load} %0, [%1];" : "={constraint}"(old) : {at} : "memory");']
-        if dtype.is_float and operator == "add" and (dtype is not dtypes.BFLOAT16 or out.arch.capability >= (9, 0)):
-            form = {dtypes.FLOAT16: "add.noftz.f16", dtypes.BFLOAT16: "add.noftz.bf16"}.get(dtype, f"add.f{bits}")
-        elif bits >= 32 and operator in ("exchange", "and", "or", "xor"):
+        # ptxas makes retry loops of these, and beside mbarriers it can forget to reunite the warp after them. It does
+        # reunite it after a loop of ours, which is the same work for 16 bits, but more on contended shared memory.
+        if bits == 16 or (shared and (dtype.is_float or bits == 64) and out.has_mbarriers):
+            return None
+        if dtype.is_float and operator == "add":
+            form = f"add.f{bits}"
+        elif operator in ("exchange", "and", "or", "xor"):
             form = f"{operator[:4]}.b{bits}"
-        elif bits >= 32 and dtype.is_integer and operator in ("add", "min", "max"):
+        elif dtype.is_integer and operator in ("add", "min", "max"):
             form = f"{operator}.{'s' if dtype.kind == 'int' and operator != 'add' else 'u'}{bits}"
         else:
             return None

@@ -20,6 +20,7 @@ class Writer(Protocol):
     """The CUDA printer, as instructions see it."""
 
     arch: Architecture
+    has_mbarriers: bool
 
     def expr(self, expr: Expr) -> str: ...
 
