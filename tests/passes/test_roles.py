@@ -178,3 +178,26 @@ def test_a_variable_set_in_a_role_differs_between_threads_after_it(mode, row):
 
     mode.run(tilewright.compile(by_side), row, c := np.zeros(2, "f4"))
     np.testing.assert_array_equal(c, row[3])
+
+
+@every_mode
+def test_a_role_may_give_itself_the_first_turn(mode):
+    @T.prim_func
+    def turns(A: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=256):
+            tx = T.get_thread_binding()
+            if tx < 128:
+                T.named_barrier_arrive(1, 256)
+                for _ in T.serial(3):
+                    T.sync_threads(1, 256)
+                    A[tx] *= 2
+                    T.named_barrier_arrive(2, 256)
+                T.sync_threads(1, 256)
+            else:
+                for _ in T.serial(3):
+                    T.sync_threads(2, 256)
+                    A[tx - 128] += 1
+                    T.named_barrier_arrive(1, 256)
+
+    mode.run(tilewright.compile(turns), a := np.arange(128, dtype="i4"))
+    np.testing.assert_array_equal(a, np.arange(128) * 8 + 7)

@@ -40,7 +40,8 @@ class NamedBarrier:
             if self._arrived and self._count(expected) != self._count(self._expected):
                 counts = f"{self._count(self._expected)} threads, and for {self._count(expected)}"
                 raise ExecutionError(f"barrier {self._number} is used at once for {counts}, in {block}")
-            if warp in self._arrived:
+            # A warp may count for the other side and then wait: that is how the first of several turns begins.
+            if warp in self._waiting or (warp in self._arrived and not waits):
                 raise ExecutionError(f"warp {warp} of {block} arrives twice in one round of barrier {self._number}")
             self._expected, self._at, last_round = expected, at, self._rounds
             self._arrived.append(warp)
