@@ -5,7 +5,7 @@ import time
 
 import flash_attention
 import gemm
-from harness import check, exact, on_gpu
+from harness import check, exact, has_large_tiles, on_gpu
 
 from tilewright.ops.programs.attention import attention
 from tilewright.ops.programs.attention_problem import AttentionProblem
@@ -24,21 +24,21 @@ def time_on_the_gpu():
     import torch
     from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
-    # Hopper has room for larger tiles than the other cards.
-    hopper = torch.cuda.get_device_capability()[0] == 9
+    large = has_large_tiles()
+    dtype = "bfloat16" if torch.cuda.get_device_capability() >= (8, 0) else "float16"  # what its tensor cores take
 
     size = 4096
-    a, b, c = torch.randn(3, size, size, device="cuda", dtype=torch.bfloat16)
-    product = gemm_program(size, size, size, **({} if hopper else {"block_n": 128, "block_k": 32, "stages": 3}))
+    a, b, c = torch.randn(3, size, size, device="cuda", dtype=getattr(torch, dtype))
+    product = gemm_program(size, size, size, dtype, **({} if large else {"block_n": 128, "block_k": 32, "stages": 3}))
     product(a, b, c, None, None)
     title = f"GEMM {size}x{size}x{size}"
     check(title, c, exact(a @ b.T), 1e-2)
     race(title, 2 * size**3, lambda: product(a, b, c, None, None), lambda: torch.mm(a, b.T, out=c))
 
     batch, heads, seq, dim = 4, 16, 4096, 128
-    q, k, v, out = torch.randn(4, batch, heads, seq, dim, device="cuda", dtype=torch.bfloat16)
-    problem = AttentionProblem(batch, heads, heads, seq, seq, dim, causal=True)
-    attend = attention(problem, **({} if hopper else {"block_n": 32}))
+    q, k, v, out = torch.randn(4, batch, heads, seq, dim, device="cuda", dtype=getattr(torch, dtype))
+    problem = AttentionProblem(batch, heads, heads, seq, seq, dim, dtype, causal=True)
+    attend = attention(problem, **({} if large else {"block_n": 32}))
     attend(q, k, v, out, None, None, None)
     title = f"causal attention B{batch} H{heads} S{seq} D{dim}"
     check(title, out, exact(torch_attention(q, k, v, is_causal=True)), 2e-2)

@@ -1,7 +1,7 @@
 """Flash attention at a length that no tile divides. The program is in tilewright/ops/programs/attention.py."""
 
 import numpy as np
-from harness import check, exact, on_gpu, poisoned, random
+from harness import check, exact, has_large_tiles, on_gpu, poisoned, random
 
 from tilewright.ops.programs.attention import attention
 from tilewright.ops.programs.attention_problem import AttentionProblem
@@ -20,7 +20,8 @@ def run(batch, heads, seq, dim, causal):
     out = poisoned(shape, "bfloat16")
 
     problem = AttentionProblem(batch, heads, heads, seq, seq, dim, "bfloat16", causal=causal)
-    kernel = attention(problem, block_m=128, block_n=128, stages=2, threads=256)
+    block_m, block_n = (128, 128) if has_large_tiles() else (64, 32)
+    kernel = attention(problem, block_m=block_m, block_n=block_n, stages=2, threads=2 * block_m)
     kernel(q, k, v, out, None, None, None)  # no log-sum-exp is kept, and the sequences are not packed
 
     title = f"{'causal' if causal else 'full'} attention B{batch} H{heads} S{seq} D{dim}"

@@ -11,7 +11,7 @@ import sys
 import ml_dtypes
 import numpy as np
 
-from tilewright.cuda import driver
+from tilewright.cuda import driver, parse_architecture
 
 _generator = np.random.default_rng(0)
 
@@ -24,6 +24,13 @@ def on_gpu():
     import torch
 
     return torch.cuda.is_available()
+
+
+def has_large_tiles():
+    """Hopper has the shared memory for them. The examples' smaller tiles fit every card from Turing on."""
+    if on_gpu():
+        return driver.current_device().capability[0] == 9
+    return parse_architecture(os.environ.get("TILEWRIGHT_SIMULATE") or "sm_90a").capability[0] == 9
 
 
 def place():

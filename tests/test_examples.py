@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.modes import AS_WRITTEN, ON_GPU, SIMULATED, every_mode, modes
+from tests.support.modes import AS_WRITTEN, ON_GPU, SIMULATED, Mode, every_mode, modes
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -38,6 +38,11 @@ def test_example(run, name, mode):
     place = "on the " if mode.gpu else f"simulated for {mode.simulate}" if mode.simulate else "in the interpreter"
     output = run(name, mode)
     assert place in output and ": right" in output
+
+
+@pytest.mark.parametrize("name", ["gemm", "flash_attention"])
+def test_an_example_fits_the_card_with_the_least_shared_memory(run, name):
+    assert "simulated for sm_75: right" in run(name, Mode("sm_75", simulate="sm_75"))
 
 
 @modes(AS_WRITTEN, ON_GPU[0])
