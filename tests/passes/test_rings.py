@@ -186,3 +186,26 @@ def test_a_load_under_branches_runs_ahead_only_if_its_stages_fit(mode, numbers, 
     np.testing.assert_array_equal(c, sum(a.astype("f4") @ tiles[k].T for k in (0, 0, 2, 3)))
     assert ("the loop runs serially" not in said(kernel)) == fits
     assert "does without persistent" not in said(kernel) and "does without warp" not in said(kernel)
+
+
+@on_hopper
+@pytest.mark.parametrize("steps", [0, STEPS])
+def test_a_product_in_flight_may_read_another_part_of_its_tile_on_each_trip(mode, numbers, steps):
+    @T.prim_func
+    def halves(
+        A: T.Tensor(TILE, "float16"), B: T.Tensor((8, 64, 64), "float16"), C: T.Tensor(TILE, "float32"), n: T.int32
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared(TILE, "float16"), T.alloc_shared((2, 64, 64), "float16")
+            acc = T.alloc_fragment(TILE, "float32")
+            T.copy(A, a)
+            T.clear(acc)
+            for k in T.Pipelined(n, num_stages=3):
+                T.copy(B[2 * k : 2 * k + 2, :, :], b)
+                T.gemm(a, b[k % 2, :, :], acc, transpose_B=True)
+            T.copy(acc, C)
+
+    kernel, a, b = tilewright.compile(halves), numbers("float16", *TILE), numbers("float16", 8, 64, 64)
+    mode.run(kernel, a, b, c := np.ones(TILE, "f4"), steps)
+    np.testing.assert_array_equal(c, sum(a.astype("f4") @ b[2 * k + k % 2].T for k in range(steps)))
+    assert "issued before the previous one has ended" in said(kernel)

@@ -132,6 +132,6 @@ def _with_product_in_flight(kernel: Kernel, loop: For, context: Context) -> tupl
                 lagging = branch(less(0, loop.var), (replace(release, lagging=True) for release in releases))
                 body = (*kept, WgmmaWait(1, at=gemm.at), *lagging)
                 # The last wait is unconditional, since ptxas must see one on every path out of the loop.
-                wait = WgmmaWait(0, (gemm.a, gemm.b, gemm.c), at=gemm.at)
+                wait = WgmmaWait(0, tuple(region.buffer.whole for region in (gemm.a, gemm.b, gemm.c)), at=gemm.at)
                 return (replace(loop, body=body),), (wait, *branch(_runs(loop, context), releases))
     return (loop,), ()
