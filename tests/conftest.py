@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -17,3 +18,5 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (driver.available() and driver.device_count()):
         pytest.skip("needs an NVIDIA GPU")
+    if torch := sys.modules.get("torch"):  # a test's inputs must not depend on which tests ran before it
+        torch.manual_seed(0)

@@ -43,6 +43,8 @@ class Matmul(Gemm):
 class Linear(Gemm):
     """With a bias and GELU, which cuBLASLt fuses too."""
 
+    tolerance = 1e-2  # PyTorch may round the product before it applies GELU
+
     def tensors(self, device):
         t = super().tensors(device)
         t.a, t.bias = t.a * self.k**-0.5, random(device, self.dtype, self.n)
