@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 
 from tilewright.codegen.expressions import ExpressionWriter, Helpers, stored_type
 from tilewright.codegen.preludes import declarations, without_host_headers
@@ -37,6 +38,7 @@ def as_text(lines: list[Line]) -> str:
 def with_positions(lines: list[Line], name: str) -> str:
     """Text whose lines the compiler takes for their Python lines. The helpers above those are in the file `name`."""
 
+    @cache
     def directive(file: str, line: int) -> str:
         # The compiler pastes names into PTX unescaped, and puts the working folder before a relative one.
         path = re.sub(r'["\\\x00-\x1f\ud800-\udfff]', "_", os.path.abspath(file))
