@@ -101,6 +101,7 @@ def shut_down(_):
         (lambda future: None, "finished nothing in 2 s"),
         (lambda future: future.set_exception(OSError("no route")), r"failed with OSError \(no route\)"),
         (lambda future: future.set_result(("another key", ({}, b"wrong"))), "another compiler"),
+        (Future.cancel, "failed with CancelledError"),
         (shut_down, "refused work"),
     ],
 )

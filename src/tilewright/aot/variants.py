@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from tilewright.cuda import elf, jitlink, linking
 from tilewright.cuda.architecture import Architecture
 from tilewright.cuda.binary import Binary
 from tilewright.cuda.linking import Unit
-from tilewright.diagnostics import ProgramError, TilewrightError, warn
+from tilewright.diagnostics import ProgramError, warn
 from tilewright.ir import traverse
 from tilewright.ir.program import Kernel, Program
-from tilewright.runtime import cache, fingerprint, plan, planning, portable
+from tilewright.runtime import cache, fingerprint, plan, planning, remote
 from tilewright.runtime.build import Builder, entry_registers, register_hazard
 from tilewright.runtime.plan import Guards, Signature
 from tilewright.runtime.targets import Target
@@ -140,55 +140,22 @@ def _key(builder: Builder, job: Job) -> str | None:
     return fingerprint.digest("export", base, repr(job._replace(libraries=())), linker, *libraries)
 
 
-def _entry(builder: Builder, job: Job, key: str | None) -> cache.Entry:
-    return cache.fetch(key, lambda: _build(builder, job)) if key else _build(builder, job)
-
-
-def _work(packed: bytes, job: Job) -> tuple[str | None, cache.Entry]:
-    """What an executor runs. The key says which compiler, headers and Tilewright the worker had."""
-    builder = Builder(portable.unpack(packed))
-    return (key := _key(builder, job)), _entry(builder, job, key)
-
-
-def _submit(executor: Executor, program: Program, job: Job) -> Future[Any]:
-    try:
-        return executor.submit(_work, portable.pack(program), job)
-    except Exception as error:
-        (failed := Future[Any]()).set_exception(error)
-        return failed
-
-
-def _collect(future: Future[Any], key: str) -> cache.Entry | None:
-    try:
-        their_key, entry = future.result()
-    except Exception as error:
-        if not isinstance(error, TilewrightError):  # which building here will raise again, if it is the program's
-            warn(f"the executor failed with {type(error).__name__}, so this process compiles in its place")
-        return None
-    if their_key != key:
-        warn("a worker has another compiler, header or Tilewright, so this process compiles in its place")
-        return None
-    cache.write(key, entry)
-    return entry
+def _entry(builder: Builder, job: Job) -> cache.Entry:
+    return cache.fetch(key, lambda: _build(builder, job)) if (key := _key(builder, job)) else _build(builder, job)
 
 
 def compile_all(jobs: Sequence[tuple[Program, Job]], executor: Executor | None) -> list[Compiled]:
     """Whatever an executor fails to build, or builds with other tools, is built here."""
-    builders = [(Builder(program), job) for program, job in jobs]
-    keys = [_key(builder, job) for builder, job in builders]
-    futures = [
-        _submit(executor, program, job) if executor and key and not cache.read(key) else None
-        for (program, job), key in zip(jobs, keys)
+    orders = [
+        remote.Order(Builder(program), functools.partial(_key, job=job), functools.partial(_entry, job=job))
+        for program, job in jobs
     ]
+    built = remote.build_all(executor, dict(enumerate(orders))) if executor else {}
     compiled = []
-    try:
-        for (builder, job), key, future in zip(builders, keys, futures):
-            header, data = (future and key and _collect(future, key)) or _entry(builder, job, key)
-            for text in header["warnings"]:
-                warn(f"on {job.arch}, {builder.program.name} {text}", builder.program.at)
-            unit = Unit(header["file"], data[: header["cubin_bytes"]], data[header["cubin_bytes"] :])
-            compiled.append(Compiled(header["variants"], header["entry_registers"], unit, header["ptx"]))
-    finally:
-        for future in filter(None, futures):
-            future.cancel()
+    for number, ((program, job), order) in enumerate(zip(jobs, orders)):
+        header, data = built.get(number) or order.build(order.builder)
+        for text in header["warnings"]:
+            warn(f"on {job.arch}, {program.name} {text}", program.at)
+        unit = Unit(header["file"], data[: header["cubin_bytes"]], data[header["cubin_bytes"] :])
+        compiled.append(Compiled(header["variants"], header["entry_registers"], unit, header["ptx"]))
     return compiled

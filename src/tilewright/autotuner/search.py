@@ -11,14 +11,15 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.autotuner import jobs, remote
+from tilewright.autotuner import jobs
 from tilewright.autotuner.probe import Probe
 from tilewright.cuda import driver
 from tilewright.diagnostics import ArgumentError, TilewrightError
 from tilewright.kernel.compiled import JITKernel
 from tilewright.profiler import TensorSupplyType
-from tilewright.runtime import binding, cache, dispatch, fingerprint, targets
+from tilewright.runtime import binding, cache, dispatch, fingerprint, remote, targets
 from tilewright.runtime.arrays import HOST
+from tilewright.runtime.build import Builder, Variant
 
 _log = logging.getLogger("tilewright")
 
@@ -81,13 +82,20 @@ class _Candidate:
         return None if ordinal == HOST else driver.Device(ordinal)
 
     @functools.cached_property
+    def _wanted(self) -> dict[str, Any]:
+        assert self.device
+        return {"target": targets.for_device(self.device, self.kernel._target), "guards": self.call.guards}
+
+    @functools.cached_property
     def order(self) -> remote.Order | None:
         """What to compile, unless the interpreter runs it."""
         if self.device is None:
             return None
-        return remote.Order(
-            self.kernel._builder, targets.for_device(self.device, self.kernel._target), self.call.guards
-        )
+        key, build = functools.partial(Builder.key, **self._wanted), functools.partial(Builder.entry, **self._wanted)
+        return remote.Order(self.kernel._builder, key, build)
+
+    def variant(self, built_elsewhere: cache.Entry | None = None) -> Variant:
+        return self.kernel._builder.variant(**self._wanted, built_elsewhere=built_elsewhere)
 
 
 @contextmanager
@@ -175,7 +183,7 @@ class Search:
         parts.append(repr((checks, settings.rtol, settings.atol, settings.max_mismatched_ratio, settings.backend)))
         for each in candidates:
             builder, device, order = each.kernel._builder, each.device, each.order
-            built = order and builder.key(order.target, order.guards)
+            built = order and order.key(builder)
             where = (device.name, device.sm_count) if device else os.environ.get("TILEWRIGHT_SIMULATE")
             numbers = {name: value for name, value in each.call.values.items() if name.startswith("n")}
             numbers |= {name: each.call.values[name] for name in _integer_scalars(each.kernel)}
@@ -190,10 +198,7 @@ class Search:
                 entries = remote.build_all(executor, orders, self._settings.timeout, advance)
 
         def build(each: _Candidate) -> object:
-            builder, order = each.kernel._builder, each.order
-            return (
-                builder.variant(order.target, order.guards, entries.get(each.number)) if order else builder.prepared()
-            )
+            return each.variant(entries.get(each.number)) if each.device else each.kernel._builder.prepared()
 
         work = {each.number: functools.partial(build, each) for each in candidates}
         built = {number for number, _ in self._each("compiling", dict(work), len(os.sched_getaffinity(0)))}
@@ -225,14 +230,14 @@ class Search:
         }
 
     def _screen(self, candidate: _Candidate, probe_on: Callable[[driver.Device], Probe]) -> None:
-        kernel, call, device, order = candidate.kernel, candidate.call, candidate.device, candidate.order
-        if device is None or order is None:
+        kernel, call, device = candidate.kernel, candidate.call, candidate.device
+        if device is None:
             trial = functools.partial(kernel, *kernel.get_profiler()._expendable(candidate.inputs))
             ((_, outcome),) = jobs.run_all([trial], 1, self._settings.timeout)
             if isinstance(outcome, Exception):
                 raise outcome
         elif self._settings.isolate:
-            probe_on(device).screen(kernel._signature, order.builder.variant(order.target, order.guards), call)
+            probe_on(device).screen(kernel._signature, candidate.variant(), call)
 
     def _time(self, candidate: _Candidate, best: float | None) -> float:
         settings, profiler, inputs = self._settings, candidate.kernel.get_profiler(), candidate.inputs
