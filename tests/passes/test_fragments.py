@@ -126,3 +126,53 @@ def test_a_store_from_a_fragment_is_made_by_a_thread_that_has_not_returned(mode)
     c = np.array([100], "f4")
     mode.run(tilewright.compile(last_thread), np.array([2], "f4"), c)
     assert c[0] == 111
+
+
+@every_mode
+def test_iterations_may_meet_on_later_trips_only(mode):
+    @T.prim_func
+    def pools(A: T.Tensor((128,), "int32"), C: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            sums = T.alloc_fragment((128,), "int32")
+            T.clear(sums)
+            for k in range(4):
+                for i in T.Parallel(128):
+                    sums[i // (k + 1)] += A[i]
+            T.copy(sums, C)
+
+    a = np.arange(128, dtype="i4")
+    mode.run(tilewright.compile(pools), a, c := np.zeros_like(a))
+    np.testing.assert_array_equal(c, sum(np.bincount(a // (k + 1), a, 128) for k in range(4)))
+
+
+@every_mode
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_an_accumulator_may_decide_whether_it_is_cleared(mode, by_keyword):
+    @T.prim_func
+    def bounded(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.fill(acc, 1)
+            for _ in range(4):
+                if not by_keyword and acc[0, 0] > 100:
+                    T.clear(acc)
+                T.gemm(a, a, acc, transpose_B=True, clear_accum=by_keyword and acc[0, 0] > 100)
+            T.copy(acc, C)
+
+    mode.run(tilewright.compile(bounded), np.ones((64, 64), "f2"), c := np.zeros((64, 64), "f4"))
+    assert (c == 128).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fragment_of_no_elements_needs_no_writing():
+    @T.prim_func
+    def empty(A: T.Tensor((0,), "float32"), C: T.Tensor((1,), "float32")):
+        with T.Kernel(1):
+            row, total = T.alloc_fragment((0,), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(A, row)
+            T.reduce_sum(row, total)
+            C[0] = total[0]
+
+    tilewright.compile(empty)(np.zeros(0, "f4"), c := np.ones(1, "f4"))
+    assert c[0] == 0

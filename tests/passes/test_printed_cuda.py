@@ -116,3 +116,82 @@ def test_an_atomic_that_retries_is_a_loop_that_the_compiler_can_see(mode, dtype,
     mode.run(kernel, a, sums, c)
     np.testing.assert_array_equal(sums, [[88, 84, 84]] * 2)
     np.testing.assert_array_equal(c, [np.eye(64)] * 2)
+
+
+@every_mode
+def test_a_run_time_slice_of_an_operand_is_one_term_of_its_descriptor(mode, numbers):
+    @T.prim_func
+    def sliced(
+        Part: T.Tensor((1,), "int32"),
+        A: T.Tensor((64, 64), "float16"),
+        B: T.Tensor((16, 64), "float16"),
+        C: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((16, 64), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            first = Part[0] % 4 * 16
+            T.gemm(a[:, first : first + 16], b, acc, clear_accum=True)
+            T.copy(acc, C)
+
+    kernel, a, b = tilewright.compile(sliced), numbers("float16", 64, 64), numbers("float16", 16, 64)
+    assert "descriptor_base + (first >> 3)," in kernel_text(kernel)
+    mode.run(kernel, np.array([6], "i4"), a, b, c := np.zeros((64, 64), "f4"))
+    np.testing.assert_array_equal(c, a[:, 32:48].astype("f4") @ b.astype("f4"))
+
+
+@every_mode
+def test_the_address_and_the_condition_of_a_copy_keep_their_parentheses(mode):
+    @T.prim_func
+    def rotate(Shift: T.Tensor((1,), "int32"), A: T.Tensor((512,), "int8"), C: T.Tensor((512,), "int8")):
+        with T.Kernel(1, threads=32):
+            tile, tx = T.alloc_shared((512,), "int8"), T.get_thread_binding()
+            at = (tx + Shift[0]) * 16
+            T.ptx_cp_async(T.address_of(tile[at % 512]), T.address_of(A[tx * 16]), 16, tx < 8 if at > 0 else tx < 16)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.sync_threads()
+            T.copy(tile, C)
+
+    kernel, a = tilewright.compile(rotate), np.arange(512).astype("i1")
+    assert re.search(r"\(shared_base \+ \(at & 511\), .*, \(\(.*\) \? .* : .*\) \? 16 : 0\);", kernel_text(kernel))
+    mode.run(kernel, np.array([3], "i4"), a, c := np.ones_like(a))
+    np.testing.assert_array_equal(c, np.roll(np.where(np.arange(512) < 128, a, 0), 48))
+
+
+def test_no_access_is_widened_across_a_release_or_an_acquire():
+    Floats, Flags = T.Tensor((1024,), "float32"), T.Tensor((1024,), "int32")
+
+    @T.prim_func
+    def publish(X: Floats, Data: Floats, Flag: Flags):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                Data[i] = X[i] * 2
+                T.atomic_store(Flag[i], 1, "release")
+
+    @T.prim_func
+    def collect(Data: Floats, Flag: Flags, Out: Floats):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                if T.atomic_load(Flag[i], "acquire") == 1:
+                    Out[i] = Data[i]
+
+    writer, reader = (kernel_text(tilewright.compile(program)) for program in (publish, collect))
+    assert writer.rindex("Data[") < writer.index("tw::atomic") and reader.index("tw::atomic") < reader.index("Data[")
+
+
+def test_an_external_call_is_made_by_only_one_holder_of_a_row():
+    @T.prim_func
+    def tally(A: T.Tensor((4, 128), "float32"), Out: T.Tensor((4,), "float32"), Kept: T.Tensor((4,), "float32")):
+        with T.Kernel(1, threads=128):
+            x, sums = T.alloc_fragment((4, 128), "float32"), T.alloc_fragment((4,), "float32")
+            T.copy(A, x)
+            T.reduce_sum(x, sums)
+            for i in T.Parallel(4):
+                sums[i] *= 2
+                T.call_extern("handle", "atomicAdd", T.access_ptr(Out[i], "rw"), sums[i])
+            T.copy(sums, Kept)
+
+    assert re.search(r"if \(.*tx.*\) \{\n[^}]*atomicAdd\(", kernel_text(tilewright.compile(tally)))

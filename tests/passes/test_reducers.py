@@ -177,3 +177,21 @@ def test_iterations_may_add_to_overlapping_windows_of_a_fragment(mode, numbers):
     a, b = numbers("float32", 128), np.zeros(131, "f4")
     mode.run(tilewright.compile(smear), a, b)
     np.testing.assert_array_equal(b, np.convolve(a, np.ones(4)))
+
+
+@every_mode
+def test_a_xor_reducer_counts_its_old_value_once(mode):
+    @T.prim_func
+    def parity(A: T.Tensor((1024,), "int32"), C: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=128):
+            bits = T.alloc_reducer((1,), "int32", "bitxor")
+            T.fill(bits, 5)
+            for step in range(2):
+                for i in T.Parallel(1024):
+                    bits[0] ^= A[i] + step
+                T.finalize_reducer(bits)
+            C[0] = bits[0]
+
+    a = np.random.default_rng(0).integers(0, 1000, 1024).astype("i4")
+    mode.run(tilewright.compile(parity), a, c := np.zeros(1, "i4"))
+    assert c[0] == np.bitwise_xor.reduce([5, *a, *(a + 1)])

@@ -209,3 +209,27 @@ def test_a_product_in_flight_may_read_another_part_of_its_tile_on_each_trip(mode
     mode.run(kernel, a, b, c := np.ones(TILE, "f4"), steps)
     np.testing.assert_array_equal(c, sum(a.astype("f4") @ b[2 * k + k % 2].T for k in range(steps)))
     assert "issued before the previous one has ended" in said(kernel)
+
+
+@on_hopper
+def test_a_slot_that_only_a_condition_reads_is_given_back_after_every_lane_has(mode, numbers):
+    @T.prim_func
+    def masked(A: T.Tensor((64, 256), "float16"), Mask: T.Tensor((256, 64), "int8"), C: T.Tensor(TILE, "float32")):
+        with T.Kernel(1, threads=128):
+            a, mask = T.alloc_shared(TILE, "float16"), T.alloc_shared(TILE, "int8")
+            acc = T.alloc_fragment(TILE, "float32")
+            T.clear(acc)
+            for k in T.Pipelined(STEPS, num_stages=2):
+                T.copy(A[0, k * 64], a)
+                T.copy(Mask[k * 64, 0], mask)
+                T.gemm(a, a, acc, transpose_B=True)
+                for i, j in T.Parallel(*TILE):
+                    if mask[i, j] == 0:
+                        acc[i, j] = 0
+            T.copy(acc, C)
+
+    a, mask, want = numbers("float16", 64, 256), numbers("int8", 256, 64), 0
+    mode.run(tilewright.compile(masked), a, mask, c := np.zeros(TILE, "f4"))
+    for tile, kept in zip(np.split(a.astype("f4"), STEPS, axis=1), np.split(mask, STEPS)):
+        want = np.where(kept, want + tile @ tile.T, 0)
+    np.testing.assert_array_equal(c, want)

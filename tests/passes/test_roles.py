@@ -201,3 +201,20 @@ def test_a_role_may_give_itself_the_first_turn(mode):
 
     mode.run(tilewright.compile(turns), a := np.arange(128, dtype="i4"))
     np.testing.assert_array_equal(a, np.arange(128) * 8 + 7)
+
+
+@every_mode
+def test_all_threads_take_an_else_together_when_the_uniform_test_fails(mode):
+    @T.prim_func
+    def either(Choice: T.Tensor((1,), "int32"), Out: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=256):
+            if T.get_thread_binding() < 128 and Choice[0] > 0:
+                for i in T.Parallel(256):
+                    T.atomic_add(Out[i], 10)
+            else:
+                for i in T.Parallel(256):
+                    T.atomic_add(Out[i], 1)
+
+    for choice, want in (0, 1), (1, 11):
+        mode.run(tilewright.compile(either), np.array([choice], "i4"), out := np.zeros(256, "i4"))
+        assert (out == want).all()

@@ -5,7 +5,7 @@ import pytest
 
 import tilewright
 import tilewright.language as T
-from tests.support.modes import ON_GPU, SIMULATED, modes
+from tests.support.modes import ON_GPU, SIMULATED, every_mode, modes
 from tests.support.remarks import lowered, said
 from tilewright.ir.traverse import walk
 from tilewright.isa.moves import AsyncCopy, AsyncWait
@@ -126,3 +126,25 @@ def test_a_row_that_ends_inside_16_bytes_keeps_what_lies_beyond_it(mode, numbers
     a, b, c, remarks = run(mode, numbers, columns=59)
     np.testing.assert_array_equal(c, np.where(np.arange(N) < 59, a @ b, 7))
     assert "would overwrite whole" in remarks
+
+
+@every_mode
+def test_the_guard_of_a_store_also_guards_its_value(mode, numbers):
+    Rows = T.Tensor((100, 64), "float32")
+
+    @T.prim_func
+    def weighted(A: T.Tensor((100, 64), "float16"), Weights: Rows, C: Rows):
+        with T.Kernel(2, threads=128) as block:
+            a, weights = T.alloc_shared((64, 64), "float16"), T.alloc_shared((100, 64), "float32")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.copy(Weights, weights)
+            T.copy(A[block * 64, 0], a)
+            T.gemm(a, a, acc, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                if block * 64 + i < 100:
+                    C[block * 64 + i, j] = acc[i, j] * weights[block * 64 + i, j]
+
+    a, weights = numbers("float16", 100, 64), numbers("float32", 100, 64)
+    mode.run(tilewright.compile(weighted), a, weights, c := np.zeros_like(weights))
+    tiles = np.split(np.pad(a.astype("f4"), ((0, 28), (0, 0))), 2)
+    np.testing.assert_array_equal(c, np.concatenate([tile @ tile.T for tile in tiles])[:100] * weights)

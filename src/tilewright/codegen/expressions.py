@@ -95,10 +95,13 @@ class ExpressionWriter(Writer):
         return element.args[0] * element.buffer.dtype.bytes + element.buffer.offset_bytes
 
     def shared_address(self, element: Element) -> str:
-        return f"shared_base + {self.expr(self._byte(element))}"
+        return self._past("shared_base", self._byte(element))
 
     def descriptor(self, element: Element) -> str:
-        return f"descriptor_base + {self.expr(self._byte(element) // 16)}"
+        return self._past("descriptor_base", self._byte(element) // 16)
+
+    def _past(self, base: str, offset: Expr) -> str:
+        return f"{base} + {self.expr(offset) if isinstance(offset, Sum) else self.operand(offset)}"
 
     def expr(self, expr: Expr) -> str:
         return bare(self.operand(expr))

@@ -48,6 +48,11 @@ class Expr:
         self.size = 1 + sum(arg.size for arg in args)
         self.order = (*label, *(arg.order for arg in args))
 
+    @property
+    def roots(self) -> frozenset[Buffer]:
+        """Its `buffers` as effects count them: a view stands for its base."""
+        return frozenset(buffer.root for buffer in self.buffers)
+
     def __add__(self, other: Expr | int) -> Expr:
         return arithmetic.apply("add", self, other)
 

@@ -34,6 +34,11 @@ class Atomic(Instruction):
     binds = ("result",)
     reads = ("target",)
 
+    @property
+    def orders_others(self) -> bool:
+        """Whether other accesses must stay on their side of it."""
+        return self.order != "relaxed"
+
     def written_operands(self) -> Iterator[Element]:
         return iter((self.target,))
 
@@ -90,7 +95,7 @@ class Atomic(Instruction):
         if after is None:
             combined = apply(self.operator, Var("a", dtype), Var("b", dtype))
             after = scalar.operator(out, combined, [before, "value"])
-        fence = ["__threadfence();"] * (self.order != "relaxed")
+        fence = ["__threadfence();"] * self.orders_others
         return [
             *fence,
             f"{word}* const word = ({word}*)((unsigned long long)at & ~(sizeof({word}) - 1ull));",

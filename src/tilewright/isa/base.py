@@ -22,7 +22,11 @@ class Writer(Protocol):
     arch: Architecture
     has_mbarriers: bool
 
-    def expr(self, expr: Expr) -> str: ...
+    def expr(self, expr: Expr) -> str:
+        """Text to stand alone, as an argument or between brackets."""
+
+    def operand(self, expr: Expr) -> str:
+        """Text that any operator may stand beside."""
 
     def type(self, dtype: DType) -> str: ...
 

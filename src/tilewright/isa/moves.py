@@ -156,7 +156,7 @@ class AsyncCopy(Instruction):
         ends = word("to", out.shared_address(self.target)), wide("from", out.pointer(self.source))
         if self.valid is TRUE:
             return ptx(out, f"cp_async_{size}", f"{text};", *ends)
-        wanted = word("bytes", f"{out.expr(self.valid)} ? {size} : 0")
+        wanted = word("bytes", f"{out.operand(self.valid)} ? {size} : 0")
         return ptx(out, f"cp_async_{size}_or_zeros", f"{text}, $bytes;", *ends, wanted)
 
     def simulate(self, machine: Machine) -> None:

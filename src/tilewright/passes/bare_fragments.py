@@ -12,7 +12,7 @@ from math import prod
 
 from tilewright.ir.arithmetic import nodes
 from tilewright.ir.buffers import Buffer, Scope
-from tilewright.ir.expr import Address, Load
+from tilewright.ir.expr import Address, Element, Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Role, Stmt, Store
 from tilewright.ir.tiles import Combine, Gemm, Parallel, Reduce, elementwise, parallel
@@ -23,6 +23,7 @@ from tilewright.ir.traverse import (
     effects,
     expressions,
     map_blocks,
+    map_elements,
     replace_buffers,
     walk,
 )
@@ -48,7 +49,7 @@ def _bare_statements(block: Block, uniformity: Uniformity, divergent: bool = Fal
 
 
 def _own_fragments(stmt: Stmt) -> set[Buffer]:
-    return {b.root for expr in expressions(stmt) for b in expr.buffers if b.scope is Scope.FRAGMENT}
+    return {b for expr in expressions(stmt) for b in expr.roots if b.scope is Scope.FRAGMENT}
 
 
 def place_bare_fragments(kernel: Kernel, context: Context) -> Kernel:
@@ -83,6 +84,9 @@ def place_bare_fragments(kernel: Kernel, context: Context) -> Kernel:
 def _visit_shared(kernel: Kernel, visiting: set[Buffer]) -> Kernel:
     mirrors = {buffer: replace(buffer, scope=Scope.SHARED) for buffer in sorted(visiting, key=lambda b: b.serial)}
 
+    def in_mirror(element: Element) -> Expr:
+        return type(element)(mirrors[element.buffer], element.args)
+
     def rule(stmt: Stmt, team: range) -> Block | None:
         whole = not any(inner.collective or isinstance(inner, Role) for inner in walk((stmt,)))
         # A jump out of it would skip the copy back.
@@ -93,7 +97,7 @@ def _visit_shared(kernel: Kernel, visiting: set[Buffer]) -> Kernel:
             return (stmt,) if whole or isinstance(stmt, Parallel) else None
         before = [elementwise(buffer.whole, mirror.whole, stmt.at) for buffer, mirror in swaps.items()]
         if not whole:  # only its own expressions read the mirrors
-            hollow = replace_buffers((map_blocks(stmt, lambda _: ()),), swaps)[0]
+            (hollow,) = map_elements((map_blocks(stmt, lambda _: ()),), swaps, in_mirror)
             inner = {name: rewrite(replace(kernel, body=getattr(stmt, name)), rule).body for name in stmt.blocks}
             return (*before, replace(hollow, **inner))  # type: ignore[arg-type]
         after = [elementwise(swaps[b].whole, b.whole, stmt.at) for b in swaps if b in effects(stmt).writes]
@@ -114,8 +118,9 @@ def _store_once(kernel: Kernel, former_fragments: set[Buffer]) -> Kernel:
             return (stmt,)
         if not isinstance(stmt, Store) or stmt.target.buffer.scope not in (Scope.GLOBAL, Scope.SHARED):
             return None
-        loaded = {node.buffer for node in nodes(stmt.value) if isinstance(node, Load)}
-        matters = any(b is stmt.target.buffer or b.scope is Scope.FRAGMENT or b in former_fragments for b in loaded)
+        loaded = {node.buffer.root for node in nodes(stmt.value) if isinstance(node, Load)}
+        own = stmt.target.buffer.root
+        matters = any(b is own or b.scope is Scope.FRAGMENT or b in former_fragments for b in loaded)
         if not matters or uniformity.varies(*expressions(stmt)):
             return None
         return (parallel((), lambda: (stmt,), stmt.at),)

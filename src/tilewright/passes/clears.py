@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.ir.arithmetic import FALSE, TRUE, negate
-from tilewright.ir.buffers import Buffer
+from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Const, Expr
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Break, Continue, If, Stmt, Store
@@ -32,7 +32,9 @@ def fold_clears(kernel: Kernel, context: Context) -> Kernel:
                 continue
             condition, rest = found
             between = (*rest, *block[last + 1 : position])
-            steady = effects(*between).writes.isdisjoint(buffer.root for buffer in condition.buffers)
+            # Other threads may change any but a thread's own variables, once a signal in between lets them.
+            changed = effects(*between).writes
+            steady = all(buffer.scope is Scope.LOCAL and buffer not in changed for buffer in condition.roots)
             if steady and not contains(between, Break, Continue):
                 parts[last], parts[position] = rest, (replace(gemm, clear=condition),)
                 context.used.add(Tactic.FOLDED_CLEAR)

@@ -15,7 +15,6 @@ from tilewright.ir.traverse import (
     buffers_in,
     contains,
     effects,
-    expressions,
     find,
     own_effects,
     renew,
@@ -58,7 +57,7 @@ def teams_using(kernel: Kernel) -> dict[Buffer, list[range]]:
         if isinstance(stmt, Parallel) or not stmt.blocks:
             touched = effects(stmt).buffers
         else:
-            touched = frozenset(buffer.root for expr in expressions(stmt) for buffer in expr.buffers)
+            touched = own_effects(stmt).buffers
         for buffer in touched:
             if buffer.scope is Scope.FRAGMENT:
                 found[buffer].add(team)
@@ -111,16 +110,16 @@ def separate_teams(kernel: Kernel, context: Context) -> Kernel:
 def _changes_hands(kernel: Kernel, buffer: Buffer, teams: list[range]) -> bool:
     if buffer.reduction or not contains(kernel.body, Role):
         return False
-    uses = [(stmt, team) for stmt, team in statements(kernel) if not stmt.blocks and buffer in effects(stmt).buffers]
+    uses = [(stmt, team) for stmt, team in statements(kernel) if buffer in own_effects(stmt).buffers]
     if any(isinstance(stmt, Gemm) and team not in teams for stmt, team in uses):
         return True
-    writers = {team for stmt, team in uses if buffer in effects(stmt).writes}
+    writers = {team for stmt, team in uses if buffer in own_effects(stmt).writes}
     collective = set(walk(find(kernel.body, Parallel)))
     for stmt, team in statements(kernel):
         is_bare = stmt not in collective and not stmt.collective and buffer in own_effects(stmt).reads
         if is_bare and any(writer != team and encloses(team, writer) for writer in writers):
             return True
-    read_by_all = any(team not in teams and buffer in effects(stmt).reads for stmt, team in uses)
+    read_by_all = any(team not in teams and buffer in own_effects(stmt).reads for stmt, team in uses)
     return len(teams) > 1 and (
         0 < len(writers.intersection(teams)) < len(teams) or (read_by_all and writers.isdisjoint(teams))
     )

@@ -15,7 +15,7 @@ from tilewright.ir.arithmetic import TRUE, all_of, negate
 from tilewright.ir.buffers import Buffer, Scope, is_static
 from tilewright.ir.expr import Element, Expr, Load, Var
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, For, If, Let, Stmt, Store
+from tilewright.ir.statements import Block, Break, For, If, Let, Stmt, Store
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import (
     bound_by,
@@ -23,13 +23,16 @@ from tilewright.ir.traverse import (
     buffers_in,
     contains,
     effects,
+    map_blocks,
     map_elements,
     renew,
     substitute_in,
-    walk,
+    transform,
 )
 from tilewright.isa.sync import GridBarrier
 from tilewright.passes.context import statements
+from tilewright.passes.continues import without_continue
+from tilewright.passes.liveness import may_jump
 from tilewright.passes.rewriting import rewrite
 from tilewright.passes.uniformity import Uniformity
 
@@ -41,7 +44,8 @@ def split_at_grid_barriers(kernel: Kernel) -> Kernel:
     def rule(loop: Stmt, team: range) -> Block | None:
         if not isinstance(loop, Parallel) or not contains(loop.body, GridBarrier):
             return None
-        return tuple(_split(loop, _keep_per_iteration(loop, kernel), TRUE))
+        plain = transform(loop.body, lambda s: map_blocks(s, without_continue) if isinstance(s, For) else None)
+        return tuple(_split(loop, _keep_per_iteration(loop, without_continue(plain), kernel), TRUE, TRUE))
 
     kernel = rewrite(kernel, rule)
     uniformity = Uniformity(kernel)
@@ -69,18 +73,26 @@ def _not_reached(stmt: Stmt) -> ProgramError:
     )
 
 
-def _keep_per_iteration(loop: Parallel, kernel: Kernel) -> Block:
+def _cuts(stmt: Stmt) -> bool:
+    """Whether it holds what all iterations must do together: a barrier, or a jump out of a loop around one."""
+    return contains((stmt,), GridBarrier) or may_jump((stmt,))
+
+
+def _crossing_values(block: Block) -> Iterator[Var]:
+    for cut, stmt in enumerate(block):
+        if _cuts(stmt):
+            yield from effects(*block[:cut]).defines & effects(*block[cut:]).uses
+            for name in stmt.blocks:
+                yield from _crossing_values(getattr(stmt, name))
+
+
+def _keep_per_iteration(loop: Parallel, body: Block, kernel: Kernel) -> Block:
     """The body, with the values and variables that cross a barrier kept in fragments, one element an iteration."""
-    crossing = {s for s in walk(loop.body) if contains((s,), GridBarrier) and s.blocks} | {loop}
-    sides = [getattr(owner, name) for owner in crossing for name in owner.blocks]
-    phases = [
-        (block[:cut], block[cut:]) for block in sides for cut, s in enumerate(block) if contains((s,), GridBarrier)
-    ]
-    values = {var for before, after in phases for var in effects(*before).defines & effects(*after).uses}
+    values = set(_crossing_values(body))
     elsewhere = effects(*rewrite(kernel, lambda stmt, _: () if stmt is loop else None).body).buffers
-    variables = [b for b in buffers_in(loop.body) if b.scope is Scope.LOCAL and b not in elsewhere]
+    variables = [b for b in buffers_in(body) if b.scope is Scope.LOCAL and b not in elsewhere]
     if not values and not variables:
-        return loop.body
+        return body
     if not is_static(loop.extents):
         raise ProgramError(
             "a value crosses T.sync_grid() inside a parallel loop whose extent is not a constant",
@@ -105,7 +117,7 @@ def _keep_per_iteration(loop: Parallel, kernel: Kernel) -> Block:
     def move(element: Element) -> Expr:
         return type(element)(arrays[element.buffer], (*loop.vars, *element.args))
 
-    return map_elements(save(loop.body), arrays, move)
+    return map_elements(save(body), arrays, move)
 
 
 def _reading(block: Block, homes: dict[Var, Load]) -> Block:
@@ -122,26 +134,28 @@ def _reading(block: Block, homes: dict[Var, Load]) -> Block:
     return tuple(result)
 
 
-def _split(loop: Parallel, block: Block, condition: Expr) -> Iterator[Stmt]:
-    """`block` for the iterations where `condition` holds. The barriers themselves are for every thread."""
+def _split(loop: Parallel, block: Block, condition: Expr, looping: Expr) -> Iterator[Stmt]:
+    """`block` for the iterations where `condition` holds. The barriers themselves are for every thread.
+
+    `looping` holds for the iterations that entered the innermost serial loop, which must all leave it together.
+    """
     run: list[Stmt] = []
     for stmt in (*block, None):
-        if stmt is not None and not contains((stmt,), GridBarrier):
+        if stmt is not None and not _cuts(stmt):
             run.append(stmt)
             continue
         yield from renew((replace(loop, body=branch(condition, run)),)) if run else ()
         run = []
-        if isinstance(stmt, GridBarrier):
+        if isinstance(stmt, GridBarrier) or (isinstance(stmt, Break) and condition is looping):
             yield stmt
         elif isinstance(stmt, For) and stmt.extent.variables.isdisjoint(loop.vars) and not stmt.extent.buffers:
-            yield replace(stmt, body=tuple(_split(loop, stmt.body, condition)))
+            yield replace(stmt, body=tuple(_split(loop, stmt.body, condition, condition)))
         elif isinstance(stmt, If) and not stmt.condition.buffers:
             if stmt.condition.variables.isdisjoint(loop.vars):
-                yield from branch(
-                    stmt.condition, _split(loop, stmt.then, condition), _split(loop, stmt.otherwise, condition)
-                )
+                sides = (_split(loop, side, condition, looping) for side in (stmt.then, stmt.otherwise))
+                yield from branch(stmt.condition, *sides)
             else:
-                yield from _split(loop, stmt.then, all_of((condition, stmt.condition)))
-                yield from _split(loop, stmt.otherwise, all_of((condition, negate(stmt.condition))))
+                yield from _split(loop, stmt.then, all_of((condition, stmt.condition)), looping)
+                yield from _split(loop, stmt.otherwise, all_of((condition, negate(stmt.condition))), looping)
         elif stmt is not None:
             raise _not_reached(stmt)

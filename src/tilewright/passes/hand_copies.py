@@ -28,8 +28,10 @@ def fit_hand_copies(kernel: Kernel, context: Context) -> Kernel:
             if not isinstance(reason, str):
                 return None
             context.remark("copy", f"is made by the threads, not by TMA: {reason}", stmt.at, missed=True)
+            # The program's waits count a group for each store.
+            group = [BulkCommit(at=stmt.at)] * (stmt.barrier is None and "tma" in features)
             # Any one of the threads may be the one to tell the others that it is done.
-            return replace(stmt, mode="sync", barrier=None), Barrier(at=stmt.at)
+            return replace(stmt, mode="sync", barrier=None), *group, Barrier(at=stmt.at)
         if isinstance(stmt, BulkCommit | BulkWait | ProxyFence | MbarrierExpect) and "tma" not in features:
             return (
                 (MbarrierArrive(stmt.barrier, at=stmt.at),) if isinstance(stmt, MbarrierExpect) and stmt.arrive else ()

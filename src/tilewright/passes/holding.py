@@ -12,12 +12,14 @@ import numpy as np
 from tilewright.ir.arithmetic import ZERO
 from tilewright.ir.buffers import Buffer, constants
 from tilewright.ir.expr import Element, Var
+from tilewright.ir.sums import split
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import effects
 from tilewright.layout import Digit, Layout
 from tilewright.layout.fitting import fit, guess, tabulate
 from tilewright.passes.enumeration import LARGEST_TABLE, tables, within
 from tilewright.passes.fragment_homes import encloses
+from tilewright.passes.loop_forms import told_apart
 from tilewright.passes.reducers import only_contributes
 
 
@@ -101,9 +103,18 @@ class Access:
         indices = self._indices(iterations, 0)
         assert indices is not None
         inside = within(indices, shape)
+        if self.accumulates and self._may_change_pattern(bool(np.all(inside))):
+            apart = told_apart(self.element, self.loop)
+            return frozenset(axis for axis in unsure if self.loop.vars[axis] not in apart)
         chosen = self._iteration_of[np.ravel_multi_index([index[inside] for index in indices], shape)]
         witness = self._iterations(chosen)
         return frozenset(axis for axis in unsure if (witness[axis] != iterations[axis][inside]).any())
+
+    def _may_change_pattern(self, all_inside: bool) -> bool:
+        """Whether variables from outside the loop can do more than shift the elements that are reached at zero."""
+        outside = self.element.variables & effects(self.loop).uses
+        terms = (term.variables for index in self.element.args for term in split(index)[0])
+        return bool(outside) and (not all_inside or any(term & outside and term - outside for term in terms))
 
     def _is_one_to_one(self) -> bool:
         """Whether no two iterations meet, whatever values the variables bound inside the loop take."""

@@ -19,6 +19,7 @@ from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.ir.tiles import Combine, Parallel, Reduce, elementwise
 from tilewright.ir.traverse import buffer_of, buffers_in, effects, find, own_effects, read_by, replace_buffers, walk
 from tilewright.isa.atomics import Atomic
+from tilewright.isa.base import Instruction
 from tilewright.layout import Layout
 from tilewright.passes.coalescing import (
     aligned_width,
@@ -259,6 +260,8 @@ def _replicas_would_race(loop: Parallel, mirrored: list[Buffer], body: Block) ->
         changes_memory = isinstance(stmt, Store | Atomic) and stmt.target.buffer.root in memory
         if isinstance(stmt, Atomic) and stmt.result is not None:
             return True
+        if isinstance(stmt, Instruction) and not changes_memory and effects(stmt).writes & memory:
+            return True  # it may change a fragment as well, so it cannot be left to one replica
         if not changes_memory and any(isinstance(e, Load) and buffer_of(e).root in memory for e in read_by(stmt)):
             return True
     return False

@@ -33,7 +33,7 @@ def box(element: Element, loop: Parallel) -> tuple[Region, tuple[int, ...]] | No
     for position in element.args:
         var = next(iter(position.variables & varying), None)
         start = position - var if var is not None and split(position)[0].get(var) == 1 else position
-        if start.variables & varying or not start.variables <= inside.uses or start.buffers & inside.writes:
+        if start.variables & varying or not start.variables <= inside.uses or start.roots & inside.writes:
             return None
         origin.append(start)
         extents.append(ONE if var is None else loop.extents[loop.vars.index(var)])
@@ -84,7 +84,7 @@ def fate(block: Block, buffer: Buffer) -> Fate:
 def _fate_in(stmt: Stmt, buffer: Buffer) -> Fate:
     if overwrites(stmt, buffer):
         return Fate.OVERWRITTEN
-    if isinstance(stmt, If) and buffer not in stmt.condition.buffers:
+    if isinstance(stmt, If) and buffer not in stmt.condition.roots:
         sides = {fate(stmt.then, buffer), fate(stmt.otherwise, buffer)}
         return Fate.READ if Fate.READ in sides else sides.pop() if len(sides) == 1 else Fate.KEPT
     if isinstance(stmt, For | Loop | Role | Produce):

@@ -9,13 +9,12 @@ from tilewright.ir.arithmetic import ONE, all_of, less
 from tilewright.ir.buffers import Buffer, Scope, is_static
 from tilewright.ir.expr import Element, Expr, Op, Var
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, Continue, For, If, Loop, Stmt, Store
+from tilewright.ir.statements import Block, For, If, Loop, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import (
     branch,
     buffers_in,
-    contains,
     effects,
     expressions,
     find,
@@ -26,6 +25,7 @@ from tilewright.ir.traverse import (
 )
 from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context
+from tilewright.passes.continues import without_continue
 from tilewright.passes.reducers import only_contributes
 
 
@@ -39,10 +39,10 @@ def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
 
     def rule(loop: Stmt) -> Stmt | None:
         if isinstance(loop, For | Loop) and any(buffer.scope is Scope.SHARED for buffer in effects(loop).writes):
-            return map_blocks(loop, _without_continue)  # a barrier can follow a branch, but not a jump
+            return map_blocks(loop, without_continue)  # a barrier can follow a branch, but not a jump
         if not isinstance(loop, Parallel):
             return None
-        loop = replace(loop, body=_without_continue(loop.body))
+        loop = replace(loop, body=without_continue(loop.body))
         single = {var: extent - 1 for var, extent in zip(loop.vars, loop.extents) if extent is ONE}
         loop = replace(loop, body=substitute_in(loop.body, single)) if single else loop
         loop = loop if is_static(loop.extents) else _with_constant_extents(loop)
@@ -54,23 +54,6 @@ def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
 
     body = map_elements(kernel.body, views, through_base) if views else kernel.body
     return replace(kernel, body=transform(body, rule))
-
-
-def _without_continue(block: Block) -> Block:
-    for position, stmt in enumerate(block):
-        if isinstance(stmt, Continue):
-            return block[:position]
-        if isinstance(stmt, If) and _continues(stmt):
-            rest = block[position + 1 :]
-            sides = (_without_continue(side + rest) for side in (stmt.then, stmt.otherwise))
-            return (*block[:position], *branch(stmt.condition, *sides))
-    return block
-
-
-def _continues(stmt: Stmt) -> bool:
-    """Whether it may end a trip of the loop around it."""
-    outside_loops = transform((stmt,), lambda inner: () if isinstance(inner, For | Loop) else None)
-    return contains(outside_loops, Continue)
 
 
 def with_serial_sums(loop: Parallel, fragments: Collection[Buffer], only_unknown: bool = False) -> Parallel:
@@ -103,7 +86,7 @@ def told_apart(element: Element, loop: Parallel) -> set[Var]:
     outside, found = effects(loop), {var for var in loop.vars if var.high == 0}
     for position in (*element.args, element.buffer.offset(element.args)):
         terms = split(position)[0].items()
-        moving = [(abs(by), x) for x, by in terms if not x.variables <= outside.uses or x.buffers & outside.writes]
+        moving = [(abs(by), x) for x, by in terms if not x.variables <= outside.uses or x.roots & outside.writes]
         moving.sort(key=lambda term: term[0])
         # A digit can be read off if all the smaller ones together cannot make up one step of it.
         while moving and (top := moving.pop())[0] > sum(by * (x.high - x.low) for by, x in moving):

@@ -38,7 +38,7 @@ def skip_masks(kernel: Kernel, context: Context) -> Kernel:
         tests = []
         for condition, usual in _masks(loop.body):
             test = throughout(condition if usual is TRUE else negate(condition), extents)
-            available = test.variables <= inside.uses and test.buffers.isdisjoint(inside.writes)
+            available = test.variables <= inside.uses and test.roots.isdisjoint(inside.writes)
             if test is not FALSE and available and not uniformity.varies(test):
                 outcomes[condition] = usual
                 tests.append(test)

@@ -123,7 +123,8 @@ class _Reader:
         if isinstance(stmt, Copy) and stmt.target.buffer.scope is not Scope.GLOBAL:  # harmless unless it is used
             read = read[: len(loads)]
         for buffer in read:
-            if buffer.scope in (Scope.SHARED, Scope.FRAGMENT) and buffer.root not in self._written:
+            is_tile = buffer.scope in (Scope.SHARED, Scope.FRAGMENT) and buffer.size_bytes > 0
+            if is_tile and buffer.root not in self._written:
                 self._written.add(buffer.root)
                 fix = f"buffers start undefined: fill or clear {buffer.name} first"
                 warn(f"this reads {buffer.name}, which nothing has written yet", stmt.at, fix)

@@ -99,9 +99,10 @@ def _lifetimes(kernel: Kernel, rings: list[Ring]) -> dict[Buffer, range]:
             start = clock = clock + 1
             own = own_effects(stmt).buffers
             retired = [region.buffer for region in stmt.retires] if isinstance(stmt, WgmmaWait) else []
+            signalled = [stmt.barrier.buffer] if isinstance(stmt, Copy) and stmt.barrier else []
             if stmt.blocks and not stmt.collective:
                 visit(children(stmt))
-            for buffer in _shared((*retired, *(effects(stmt).buffers if stmt.collective else own))):
+            for buffer in _shared((*retired, *signalled, *(effects(stmt).buffers if stmt.collective else own))):
                 spans.setdefault(buffer, [start, start])[1] = max(clock, spans.get(buffer, [0, 0])[1])
             if isinstance(stmt, For | Loop):
                 loops.append((stmt, start, clock))

@@ -44,7 +44,7 @@ def _merged(stmt: Stmt, kernel: Kernel) -> Block | None:
             return None
         origin = tuple(select(stmt.condition, x, y) for x, y in zip(a.source.origin, b.source.origin))
         copies.append(replace(a, source=replace(a.source, origin=origin), allow_tma=a.allow_tma and b.allow_tma))
-    return tuple(copies) if stmt.condition.buffers.isdisjoint(effects(kernel).writes) else None
+    return tuple(copies) if stmt.condition.roots.isdisjoint(effects(kernel).writes) else None
 
 
 def _as_copy(loop: Stmt) -> Copy | None:

@@ -56,7 +56,7 @@ def plan_rings(kernel: Kernel, context: Context) -> Kernel:
     if across_roles := bool(chosen):
         context.used.add(Tactic.SPECIALIZATION)
     else:
-        chosen = [load for load in loads if load.depth > 1 and _can_lead(load)]
+        chosen = [load for load in loads if load.depth > 1 and _can_lead(load, kernel)]
     by = "a producer warp and TMA" if across_roles else "running its load trips ahead"
     for load in chosen:
         stages = f"{load.depth} stage{'s' * (load.depth > 1)}"
@@ -124,6 +124,7 @@ def _loads(kernel: Kernel, block: Block, loop: For | None) -> Iterator[_Load]:
                 not uses
                 or any(view.base is tile for view in buffers_in(uses))
                 or may_jump(span[: span.index(uses[-1]) + 1])
+                or any(_outlasts_itself(use) and tile in effects(use).reads for use in walk(uses))
             ):
                 continue
             if not is_live_after(kernel.body, uses[-1], tile):
@@ -134,14 +135,24 @@ def _loads(kernel: Kernel, block: Block, loop: For | None) -> Iterator[_Load]:
                 yield from _loads(kernel, getattr(stmt, name), inner)
 
 
-def _can_lead(load: _Load) -> bool:
+def _outlasts_itself(stmt: Stmt) -> bool:
+    """Whether it goes on until a wait of the program's own."""
+    return (isinstance(stmt, Copy) and stmt.mode != "sync") or (isinstance(stmt, Gemm) and stmt.asynchronous)
+
+
+def _can_lead(load: _Load, kernel: Kernel) -> bool:
     """Whether the load of a later trip can be issued now: nothing that it depends on changes in between."""
     loop = load.loop
     assert loop is not None
     if may_jump(loop.body) or any(b.scope is Scope.FRAGMENT for b in effects(load.stmt).reads):
         return False
     needs = support(project(loop.body, [load.stmt]), [load.stmt])
-    unchanging = (effects(*needs).reads | effects(load.stmt).reads).isdisjoint(effects(loop).writes)
+    changing = effects(loop).writes
+    if any(s.orders_others if isinstance(s, Atomic) else getattr(s, "waits", False) for s in walk(loop.body)):
+        # A trip may be waiting for what another block or another role writes.
+        changing |= {buffer for buffer in effects(kernel).writes if buffer.scope is Scope.GLOBAL}
+        changing |= {b for b in effects(*find(kernel.body, Role)).writes if b.scope is Scope.SHARED}
+    unchanging = (effects(*needs).reads | effects(load.stmt).reads).isdisjoint(changing)
     return unchanging and all(isinstance(stmt, Let | If) for stmt in walk(needs))
 
 
@@ -160,7 +171,7 @@ def _for_producer(kernel: Kernel, loads: list[_Load], context: Context) -> list[
             chosen.append(load)
         elif load.loop and load.loop.stages:
             context.remark("pipeline", f"{load.tile.name} is not loaded by TMA: {reason}", load.stmt.at, missed=True)
-            left_behind += load.tile.size_bytes if _can_lead(load) else 0
+            left_behind += load.tile.size_bytes if _can_lead(load, kernel) else 0
     streamed = sum(load.tile.size_bytes for load in chosen if load.loop and load.loop.stages)
     return chosen if streamed > 4 * left_behind else []
 

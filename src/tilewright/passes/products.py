@@ -22,7 +22,7 @@ from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.ir.tiles import Gemm, assign, elementwise, parallel
 from tilewright.ir.traverse import branch, find
 from tilewright.isa.base import WARP, WARPGROUP
-from tilewright.isa.tensor_core import K_BYTES, multiplies
+from tilewright.isa.tensor_core import K_BYTES, WgmmaWait, multiplies
 from tilewright.layout import Digit, Layout, SharedLayout
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import repeat, rewrite
@@ -101,7 +101,17 @@ def entry(region: Region, row: Expr, column: Expr, transposed: bool = False) -> 
 
 def choose_products(kernel: Kernel, context: Context) -> Kernel:
     chooser = _Chooser(kernel, context)
-    kernel = rewrite(kernel, lambda stmt, team: chooser.lower(stmt, team) if isinstance(stmt, Gemm) else None)
+
+    def rule(gemm: Stmt, team: range) -> Block | None:
+        if not isinstance(gemm, Gemm):
+            return None
+        steps = tuple(chooser.lower(gemm, team))
+        flies = any(step.asynchronous and step.unit == "wgmma" for step in find(steps, Gemm))
+        if gemm.asynchronous and not flies and context.has("wgmma") and not (team.start | team.stop) % WARPGROUP:
+            return WgmmaWait(0, at=gemm.at), *steps  # the program's waits count it, and so leave an older one running
+        return steps
+
+    kernel = rewrite(kernel, rule)
     return replace(kernel, layouts=chooser.layouts)
 
 

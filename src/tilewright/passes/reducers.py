@@ -53,7 +53,7 @@ def _settled(block: Block, reducer: Buffer, is_last: bool = False) -> Block:
             result.append(stmt)
             continue
         adds = only_contributes(stmt, reducer) and not may_jump((stmt,))
-        if adds and not in_parts and reducer.reduction == "add":
+        if adds and not in_parts and reducer.reduction in ("add", "xor"):  # the others may count a value twice
             result.append(Combine(reducer, undo=True, at=stmt.at))
         elif in_parts and not adds and not overwrites(stmt, reducer):
             result.append(Combine(reducer, at=stmt.at))

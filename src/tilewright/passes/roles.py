@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from tilewright.diagnostics import ProgramError
-from tilewright.ir.arithmetic import FALSE, all_of, as_index, cast, nodes, rewriter, with_args
+from tilewright.ir.arithmetic import FALSE, TRUE, all_of, as_index, cast, nodes, rewriter, with_args
 from tilewright.ir.buffers import Scope
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Op
@@ -21,7 +21,7 @@ from tilewright.ir.operators import COMPARISONS
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt
 from tilewright.ir.tiles import Parallel
-from tilewright.ir.traverse import branch, contains, effects, map_blocks, walk
+from tilewright.ir.traverse import branch, contains, effects, map_blocks, renew, walk
 from tilewright.isa.base import WARP, Instruction
 from tilewright.isa.sync import SetRegisters
 from tilewright.isa.warp import Shuffle
@@ -132,9 +132,12 @@ class _Finder:
             if any(inner.collective for inner in walk((stmt,))):
                 raise _not_a_range(stmt)
             return None
+        if rest is not TRUE and _needs_team(stmt.otherwise):  # where `rest` fails, all threads take the else together
+            parted = replace(stmt, condition=all_of(on_thread))
+            return tuple(self.visit(branch(rest, (parted,), renew(stmt.otherwise)), team))
         result: list[Stmt] = []
         for start, stop in pairwise(edges):
-            body = branch(rest if chosen[start] else FALSE, stmt.then, stmt.otherwise)
+            body = branch(rest if chosen[start] else FALSE, stmt.then, renew(stmt.otherwise))
             result += self._role(stmt, body, team[start:stop], team)
         return tuple(result)
 

@@ -19,7 +19,7 @@ def project(block: Block, roots: Collection[Stmt]) -> Block:
         if stmt in roots:
             needed.update(effects(stmt).uses, (b for b in effects(stmt).reads if b.scope is Scope.LOCAL))
         for expr in expressions(stmt):
-            needed.update(expr.variables, (b.root for b in expr.buffers if b.scope is Scope.LOCAL))
+            needed.update(expr.variables, (b for b in expr.roots if b.scope is Scope.LOCAL))
 
     def visit(inner: Block, loop: Stmt | None) -> bool:
         any_kept = False

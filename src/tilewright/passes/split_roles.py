@@ -18,7 +18,17 @@ from tilewright.ir.program import BLOCKS_PER_SM, Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
 from tilewright.ir.statements import Block, Break, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Copy
-from tilewright.ir.traverse import branch, effects, find, map_blocks, map_expressions, renew, transform, walk
+from tilewright.ir.traverse import (
+    branch,
+    effects,
+    expressions,
+    find,
+    map_blocks,
+    map_expressions,
+    renew,
+    transform,
+    walk,
+)
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARP
 from tilewright.isa.mbarrier import MbarrierArrive, MbarrierExpect, MbarrierWait
@@ -113,6 +123,13 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
     )
 
 
+def _touched_by_lanes(stmt: Stmt) -> frozenset[Buffer]:
+    """What its threads read or write themselves, and not through TMA or `wgmma`."""
+    if stmt.blocks or isinstance(stmt, Copy) or getattr(stmt, "unit", None) == "wgmma":
+        return frozenset(buffer for expr in expressions(stmt) for buffer in expr.roots)
+    return effects(stmt).buffers
+
+
 class _Splitter:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self._kernel, self._context = kernel, context
@@ -122,12 +139,7 @@ class _Splitter:
         renamed = {tile: stack for stacks in self._stacks.values() for tile, stack in stacks.items()}
         self.layouts = {renamed.get(buffer, buffer): layout for buffer, layout in kernel.layouts.items()}
         self.placement = {renamed.get(buffer, buffer): span for buffer, span in kernel.placement.items()}
-        by_lanes = (
-            s
-            for s in walk(kernel.body)
-            if not s.blocks and not isinstance(s, Copy) and getattr(s, "unit", None) != "wgmma"
-        )
-        self._touched_by_lanes = effects(*by_lanes).buffers
+        self._touched_by_lanes = {buffer for stmt in walk(kernel.body) for buffer in _touched_by_lanes(stmt)}
 
     def producer(self) -> Block:
         def rule(fill: Stmt) -> Iterator[Stmt] | None:

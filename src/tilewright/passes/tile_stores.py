@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from tilewright.ir.arithmetic import FALSE, TRUE, all_of, at_most
+from tilewright.ir.arithmetic import FALSE, TRUE, all_of, at_most, select
 from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from tilewright.ir.expr import Expr, Load
+from tilewright.ir.expr import Const, Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Continue, For, If, Loop, Stmt, Store
 from tilewright.ir.sums import split
@@ -104,7 +104,7 @@ class _Rewriter:
         tests = [throughout(test, extents) for test in conjuncts(guard) if margin(test) not in clipped]
         tests += [at_most(0, start) for start in region.origin if self._context.informed(start).low < 0]
         condition = all_of(tests)
-        known = condition.variables <= inside.uses and condition.buffers.isdisjoint(inside.writes)
+        known = condition.variables <= inside.uses and condition.roots.isdisjoint(inside.writes)
         in_order = isinstance(store, Store) and not _moves_on_each_trip(region, self._kernel)
         reason = tensor_maps.obstacle(region, self._context, stores=True)
         if condition is FALSE or not known or self._uniformity.varies(condition):
@@ -119,7 +119,7 @@ class _Rewriter:
         tensor = store.target.buffer.root
         users = [s for s in walk(self._kernel.body) if tensor in own_effects(s).buffers]
         if isinstance(store, Atomic):
-            return all(_is_plain_sum(user) and tensor not in user.value.buffers for user in users)
+            return all(_is_plain_sum(user) and tensor not in user.value.roots for user in users)
         return len(users) == 1 and tensor not in effects(*users).reads
 
     def _divert(self, loop: Parallel, exits: list[_Exit]) -> Block:
@@ -134,7 +134,10 @@ class _Rewriter:
             scratch = Buffer.of(f"{name}_panels", (len(tiling.team) // WARP, kept, 16, width), dtype, Scope.SHARED, at)
             self.layouts[result] = loop.layout
             self.layouts[scratch] = SharedLayout(16, width * dtype.bytes, width * dtype.bytes)
-            body[body.index(way.stmt)] = Store(result.load(*loop.vars), way.store.value, at=at)
+            value = way.store.value
+            if any(buffer.scope in (Scope.SHARED, Scope.LOCAL) for buffer in value.buffers):
+                value = select(_guarded(way.stmt)[1], value, Const(0, dtype))  # the guard may keep those in bounds
+            body[body.index(way.stmt)] = Store(result.load(*loop.vars), value, at=at)
             adds = isinstance(way.store, Atomic)
             copies.append(Copy(result.whole, way.region, scratch=scratch, adds=adds, in_order=way.in_order, at=at))
         return (replace(loop, body=tuple(body)), *copies)
@@ -168,7 +171,7 @@ def _forwarded(loop: Parallel, copy: Stmt | None, kernel: Kernel) -> Parallel | 
         return None
     if (swept := box(source, copy)) is None or swept != box(fill.target, loop) or tile.root in effects(loop).reads:
         return None
-    others = {buffer.root for buffer in move.target.buffers | guard.buffers}
+    others = move.target.roots | guard.roots
     if move.target.buffer.scope is not Scope.GLOBAL or others & effects(loop).buffers:
         return None
     if any(buffer.scope is Scope.FRAGMENT for buffer in others) or is_live_after(kernel.body, copy, tile.root):

@@ -28,10 +28,7 @@ class Uniformity:
             self._visit(kernel.body, divergent=False, loop=None, split_in_loop=False)
 
     def varies(self, *exprs: Expr) -> bool:
-        return any(
-            not self._varying.isdisjoint(expr.variables) or any(buffer.root in self._varying for buffer in expr.buffers)
-            for expr in exprs
-        )
+        return not all(self._varying.isdisjoint(expr.variables | expr.roots) for expr in exprs)
 
     def diverges(self, stmt: Stmt) -> bool:
         """Whether threads that reach the statement together may take different paths through it."""

@@ -53,7 +53,8 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
         in_registers = any(b.scope is Scope.LOCAL and b.shape for b in effects(stmt).buffers)
         scalar = replace(stmt, kind="unrolled" if in_registers or stmt.extent.value <= WIDEST else "serial")
         opaque = any(
-            isinstance(s, Break | Continue | Instruction) and not isinstance(s, Atomic) for s in walk(stmt.body)
+            s.orders_others if isinstance(s, Atomic) else isinstance(s, Break | Continue | Instruction)
+            for s in walk(stmt.body)
         )
         if width == 1 or opaque or not context.options.vectorize:
             return (scalar,)

@@ -1,0 +1,159 @@
+"""Passes move nothing across the program's own signals and waits."""
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+from tests.support.modes import SIMULATED, every_mode
+from tilewright.diagnostics import ExecutionError
+
+TILE = (64, 64)
+Half, Single = T.Tensor(TILE, "float16"), T.Tensor(TILE, "float32")
+
+
+@every_mode
+def test_the_condition_of_a_clear_is_read_before_another_role_may_change_it(mode):
+    @T.prim_func
+    def restarts(A: Half, Restart: T.Tensor((4,), "int32"), C: Single):
+        with T.Kernel(1, threads=256):
+            a, restart = T.alloc_shared(TILE, "float16"), T.alloc_shared((1,), "int32")
+            acc, full, empty = T.alloc_fragment(TILE, "float32"), T.alloc_barrier(1), T.alloc_barrier(128)
+            T.copy(A, a)
+            with T.ws(1):
+                for k in range(4):
+                    if T.get_thread_binding() == 128:
+                        T.mbarrier_wait_parity(empty, (k & 1) ^ 1)
+                        restart[0] = Restart[k]
+                        T.mbarrier_arrive(full)
+            with T.ws(0):
+                T.clear(acc)
+                for k in range(4):
+                    T.mbarrier_wait_parity(full, k & 1)
+                    if restart[0] != 0:
+                        T.clear(acc)
+                    T.mbarrier_arrive(empty)
+                    T.gemm(a, a, acc, transpose_B=True)
+                T.copy(acc, C)
+
+    mode.run(tilewright.compile(restarts), np.ones(TILE, "f2"), np.array([1, 0, 1, 0], "i4"), c := np.zeros(TILE, "f4"))
+    assert (c == 128).all()
+
+
+@every_mode
+def test_a_load_does_not_run_ahead_of_the_wait_for_its_index(mode, numbers):
+    @T.prim_func
+    def gather(Order: T.Tensor((4,), "int32"), A: T.Tensor((4, 128), "float32"), Out: T.Tensor((4, 128), "float32")):
+        with T.Kernel(1, threads=256):
+            rows, tile = T.alloc_shared((4,), "int32"), T.alloc_shared((128,), "float32")
+            ready = T.alloc_barrier([1] * 4)
+            with T.ws(1):
+                for k in range(4):
+                    if T.get_thread_binding() == 128:
+                        rows[k] = Order[k]
+                        T.mbarrier_arrive(ready[k])
+            with T.ws(0):
+                for k in T.Pipelined(4, num_stages=2):
+                    T.mbarrier_wait_parity(ready[k], 0)
+                    T.copy(A[rows[k], :], tile)
+                    for j in T.Parallel(128):
+                        Out[k, j] = tile[127 - j]
+
+    order, a = np.array([2, 0, 3, 1], "i4"), numbers("float32", 4, 128)
+    mode.run(tilewright.compile(gather), order, a, out := np.zeros_like(a))
+    np.testing.assert_array_equal(out, a[order, ::-1])
+
+
+@every_mode
+def test_a_tile_is_not_refilled_while_a_store_still_reads_it(mode, numbers):
+    @T.prim_func
+    def relay(A: T.Tensor((256, 64), "float16"), C: T.Tensor((256, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared(TILE, "float16")
+            for k in T.Pipelined(4, num_stages=2):
+                T.tma_store_wait(0)
+                T.sync_threads()
+                T.copy(A[k * 64, 0], tile)
+                T.fence_proxy_async()
+                T.sync_threads()
+                T.tma_copy(tile, C[k * 64, 0])
+            T.tma_store_wait(0)
+
+    a = numbers("float16", 256, 64)
+    mode.run(tilewright.compile(relay), a, c := np.zeros_like(a))
+    np.testing.assert_array_equal(c, a)
+
+
+@every_mode
+def test_a_tile_is_not_refilled_while_a_product_still_reads_it(mode, numbers):
+    @T.prim_func
+    def squares(A: T.Tensor((256, 64), "float16"), C: Single):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared(TILE, "float16"), T.alloc_fragment(TILE, "float32")
+            T.clear(acc)
+            for k in T.Pipelined(4, num_stages=2):
+                T.wait_wgmma(0)
+                T.copy(A[k * 64, 0], tile)
+                T.wgmma_gemm(tile, tile, acc, transpose_B=True)
+            T.wait_wgmma(0)
+            T.copy(acc, C)
+
+    a = numbers("float16", 256, 64)
+    mode.run(tilewright.compile(squares), a, c := np.zeros(TILE, "f4"))
+    np.testing.assert_array_equal(c, sum(x @ x.T for x in np.split(a.astype("f4"), 4)))
+
+
+@every_mode
+def test_a_wait_counts_a_product_that_wgmma_cannot_make(mode, numbers):
+    @T.prim_func
+    def both(A: Half, B: Single, C: Single, D: Single):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared(TILE, "float16"), T.alloc_shared(TILE, "float32")
+            first, second = T.alloc_fragment(TILE, "float32"), T.alloc_fragment(TILE, "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.wgmma_gemm(a, a, first, clear_accum=True)
+            T.wgmma_gemm(b, b, second, clear_accum=True)  # wgmma cannot transpose float32
+            T.wait_wgmma(1)
+            T.copy(first, C)
+            T.wait_wgmma(0)
+            T.copy(second, D)
+
+    b, c, d = numbers("float32", *TILE), np.zeros(TILE, "f4"), np.zeros(TILE, "f4")
+    mode.run(tilewright.compile(both), b.astype("f2"), b, c, d)
+    np.testing.assert_array_equal([c, d], [b @ b] * 2)
+
+
+@every_mode
+def test_a_wait_counts_a_store_that_tma_cannot_make(mode, numbers):
+    @T.prim_func
+    def both(A: Half, C: Half, Narrow: T.Tensor((64, 63), "float16")):
+        with T.Kernel(1, threads=128):
+            first, second = T.alloc_shared(TILE, "float16"), T.alloc_shared(TILE, "float16")
+            T.copy(A, first)
+            T.copy(A, second)
+            T.fence_proxy_async()
+            T.sync_threads()
+            T.tma_copy(first, C)
+            T.tma_copy(second, Narrow[0, 0])
+            T.tma_store_wait(1)
+            T.sync_threads()
+            T.clear(first)
+            T.tma_store_wait(0)
+
+    a, c, narrow = numbers("float16", *TILE), np.zeros(TILE, "f2"), np.zeros((64, 63), "f2")
+    mode.run(tilewright.compile(both), a, c, narrow)
+    np.testing.assert_array_equal(c, a)
+    np.testing.assert_array_equal(narrow, a[:, :63])
+
+
+def test_a_load_that_nobody_waits_for_is_the_programs_fault():
+    @T.prim_func
+    def hasty(A: Single, C: Single):
+        with T.Kernel(1):
+            tile, loaded = T.alloc_shared(TILE, "float32"), T.alloc_barrier(128)
+            T.tma_copy(A, tile, barrier=loaded)
+            T.copy(tile, C)
+
+    with pytest.raises(ExecutionError, match=r"(?s)TMA.*T.copy\(tile, C\)"):
+        SIMULATED[1].run(tilewright.compile(hasty), np.ones(TILE, "f4"), np.ones(TILE, "f4"))

@@ -1,0 +1,118 @@
+"""Control flow and aliases that a pass must see through: `continue`, `break`, and views in conditions."""
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+from tests.support.modes import every_mode
+from tilewright.diagnostics import ProgramError
+
+TILE, Row = (64, 64), T.Tensor((256,), "int32")
+
+
+@every_mode
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_nested_continue_skips_a_pipelined_trip(mode, numbers, counts):
+    @T.prim_func
+    def sparse(A: T.Tensor((64, 512), "float16"), Keep: T.Tensor((8,), "int32"), C: T.Tensor(TILE, "float32")):
+        with T.Kernel(1, threads=128):
+            a, acc = T.alloc_shared(TILE, "float16"), T.alloc_fragment(TILE, "float32")
+            tested = T.alloc_var("float32", init=0)
+            T.clear(acc)
+            for k in T.Pipelined(8, num_stages=2):
+                if k > 2:
+                    if counts:
+                        tested += 1
+                    if Keep[k] == 0:
+                        continue
+                T.copy(A[0, k * 64], a)
+                T.gemm(a, a, acc, transpose_B=True)
+            for i, j in T.Parallel(*TILE):
+                C[i, j] = acc[i, j] + tested
+
+    a, keep, c = numbers("float16", 64, 512), np.array([0, 1, 0, 0, 1, 0, 1, 0], "i4"), np.zeros(TILE, "f4")
+    mode.run(tilewright.compile(sparse), a, keep, c)
+    tiles = np.split(a.astype("f4"), 8, axis=1)
+    np.testing.assert_array_equal(c, sum(tiles[k] @ tiles[k].T for k in (0, 1, 2, 4, 6)) + 5 * counts)
+
+
+@every_mode
+def test_a_continue_before_a_grid_barrier_skips_what_follows_it_too(mode):
+    @T.prim_func
+    def halves(First: Row, Second: Row):
+        with T.Kernel(2, threads=128) as block:
+            for i in T.Parallel(128):
+                if i >= 100:
+                    continue
+                First[block * 128 + i] = 1
+                T.sync_grid()
+                Second[block * 128 + i] = First[(1 - block) * 128 + i] + 1
+
+    mode.run(tilewright.compile(halves), np.zeros(256, "i4"), second := np.zeros(256, "i4"))
+    np.testing.assert_array_equal(second, 2 * (np.arange(256) % 128 < 100))
+
+
+def rounds_that_end(last):
+    @T.prim_func
+    def rounds(Out: Row):
+        with T.Kernel(2, threads=32) as block:
+            for i in T.Parallel(128):
+                for t in range(4):
+                    Out[block * 128 + i] += 1
+                    T.sync_grid()
+                    if t == last(i):
+                        break
+
+    return tilewright.compile(rounds)
+
+
+@every_mode
+def test_all_iterations_may_leave_a_loop_around_a_grid_barrier_together(mode):
+    mode.run(rounds_that_end(lambda i: 1), out := np.zeros(256, "i4"))
+    assert (out == 2).all()
+
+
+def test_iterations_may_not_leave_it_one_by_one():
+    with pytest.raises(ProgramError, match="every thread of every block must reach"):
+        rounds_that_end(lambda i: i % 4)
+
+
+@every_mode
+def test_a_tile_that_is_read_only_through_a_view_in_a_condition_is_written(mode):
+    @T.prim_func
+    def flagged(A: T.Tensor(TILE, "float16"), C: T.Tensor(TILE, "float32"), Flag: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=128):
+            a, staged = T.alloc_shared(TILE, "float16"), T.alloc_shared(TILE, "float32")
+            acc = T.alloc_fragment(TILE, "float32")
+            T.copy(A, a)
+            T.gemm(a, a, acc, transpose_B=True, clear_accum=True)
+            T.copy(acc, staged)
+            T.copy(staged, C)
+            if T.reshape(staged, (4096,))[5] == 64:
+                Flag[0] = 1
+
+    mode.run(tilewright.compile(flagged), np.ones(TILE, "f2"), np.zeros(TILE, "f4"), flag := np.zeros(1, "i4"))
+    assert flag[0] == 1
+
+
+def test_a_view_whose_shape_the_kernel_computes_is_refused():
+    @T.prim_func
+    def ragged(A: T.Tensor((256, 128), "float32"), Lengths: T.Tensor((4,), "int32")):
+        with T.Kernel(4) as block:
+            rows = Lengths[block]
+            part = T.Tensor((rows, 128), "float32", data=A.data)
+            part[block, 0] = 1
+
+    with pytest.raises(ProgramError, match=r"(?s)shape of the view part depends on a value.*part\[block, 0\] = 1"):
+        tilewright.compile(ragged)
+
+
+def test_an_address_that_is_chosen_at_run_time_is_refused():
+    @T.prim_func
+    def either(first: T.int32, A: Row, B: Row):
+        with T.Kernel(1):
+            T.call_extern("handle", "poke", T.access_ptr(A[0], "w") if first else T.access_ptr(B[0], "w"))
+
+    with pytest.raises(ProgramError, match=r"(?s)address cannot be chosen at run time.*poke"):
+        tilewright.compile(either)
