@@ -169,3 +169,17 @@ def test_the_host_compiler_check_can_be_lifted(programs):
         cuda.find_compiler(AMPERE, kind="nvcc")
     nvcc = cuda.find_compiler(AMPERE, kind="nvcc", allow_unsupported_host=True)
     assert "--allow-unsupported-compiler" in nvcc.compile("", AMPERE).log
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_headers_saved_on_windows_give_the_same_code(tmp_path, encoding):
+    (folder := tmp_path / "é x" / "sub").mkdir(parents=True)
+    texts = {"outer.h": '#include "inner.h"\r\n', "inner.h": "#pragma once\r\nconst int SEVEN = 7; // größe\r\n"}
+    source, cubins = kernel("*x = SEVEN;", "#include <sub/outer.h>\n#include <sub/inner.h>"), set()
+    for saved_as in ("utf-8", encoding):
+        for name, text in texts.items():
+            (folder / name).write_bytes(text.encode(saved_as))
+        cubins.add(cuda.find_compiler("sm_80").compile(source, "sm_80", ["-I", folder.parent]).cubin)
+    assert len(cubins) == 1
+    with pytest.raises(cuda.CompileError, match=r"fix: save .*outer\.h as UTF-8 without a byte-order mark"):
+        cuda.find_compiler("sm_80").compile("#include CHOSEN", "sm_80", ["-I", folder, "-DCHOSEN=<outer.h>"])

@@ -24,6 +24,10 @@ def read(text, release=None):
         ("ampere Ampere+Tegra", "sm_80 sm_86+PTX sm_87 sm_88"),
         ("-gencode arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[sm_90,compute_90]", "sm_80 sm_90+PTX"),
         ("-arch=sm_86", "sm_86"),
+        ("Ada Lovelace", "sm_89+PTX"),
+        ((8, 6), "sm_86"),
+        ([(8, 0), (12, 0)], "sm_80 sm_120"),
+        ((80, 90), "sm_80+PTX sm_90+PTX"),
     ],
 )
 def test_lists_as_people_type_them(text, expected):
@@ -84,3 +88,15 @@ def test_the_best_target_is_the_most_specific_cubin():
     built = "8.0 8.6+PTX 9.0 9.0a 10.0f 10.0a"
     best = [str(cuda.best_target(built, gpu)) for gpu in ("7.5", "8.9", "9.0", "10.0", "10.3", "12.0")]
     assert best == ["None", "sm_86", "sm_90a", "sm_100a", "sm_100f", "compute_86"]
+
+
+def test_a_capability_may_be_the_pair_that_pytorch_gives():
+    assert cuda.runs_on("8.0", (8, 6)) and cuda.capability((9, 0)).name == "Hopper"
+    assert cuda.redistributable_system("12.8", "arm64", (8, 7)) == "linux-aarch64"
+    assert cuda.supports_host_compiler("12.4", "gcc", (13, 2))
+
+
+@pytest.mark.parametrize("card", ["H100", "A100", "rtx4090"])
+def test_a_card_is_not_taken_for_the_architecture_with_its_number(card):
+    with pytest.raises(cuda.ConfigurationError, match="a compute capability, not a card"):
+        cuda.parse_architecture(card)

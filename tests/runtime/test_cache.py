@@ -139,3 +139,21 @@ def test_the_command_lists_and_clears_only_the_caches_own_files(folder, capsys):
     assert [entry["name"] for entry in json.loads(command("--json"))["entries"]] == ["add"]
     assert "removed 1 entry" in command("clear")
     assert [file.name for file in folder.iterdir()] == ["notes.entry"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("directive", ["#include", "/* a\n b */ #include", "\f# /* c */ include", "#inc\\\r\nlude"])
+def test_an_include_is_seen_however_it_is_written(tmp_path, directive, encoding):
+    (tmp_path / "outer.h").write_bytes(f'{directive} "inner.h"\r\n'.encode(encoding))
+    keys = set()
+    for value in "12":
+        (tmp_path / "inner.h").write_text(value)
+        keys.add(fingerprint.of_headers(["#include <outer.h>"], [f"-I{tmp_path}"]))
+    assert len(keys) == 2
+
+
+@pytest.mark.parametrize("words", [["--json", "list"], ["list", "--json"]])
+def test_json_may_be_asked_for_on_either_side(words, capsys):
+    with pytest.raises(SystemExit):
+        main(["cache", *words])
+    assert json.loads(capsys.readouterr().out)["entries"] == []

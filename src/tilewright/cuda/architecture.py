@@ -71,12 +71,12 @@ def fullest(capability: Version) -> Architecture:
     return _from_entry(capabilities[capability], "a" if "a" in capabilities[capability].suffixes else "")
 
 
-def architecture(text: str | int | float | Architecture) -> Architecture:
-    """Reads one architecture: "sm_90a", "SM90A", "9.0a", "90", "compute_80", or a family such as "Hopper"."""
+def architecture(text: str | int | float | Version | Architecture) -> Architecture:
+    """Reads one architecture: "sm_90a", "SM90A", "9.0a", "90", "compute_80", (9, 0), or a family: "Hopper"."""
     if isinstance(text, Architecture):
         return text
     capabilities = database().capabilities
-    word = str(text).strip().strip("'\"").lower()
+    word = (dotted(text) if isinstance(text, tuple) else str(text)).strip().strip("'\"").lower()
     if found := re.fullmatch(r"(?:sm|compute|cc)?[-_ ]?(\d{1,2})[._]?(\d)[-_ ]?([a-z]?)", word):
         entry, suffix = capabilities.get((int(found[1]), int(found[2]))), found[3]
         if entry and (not suffix or suffix in entry.suffixes):
@@ -88,6 +88,8 @@ def architecture(text: str | int | float | Architecture) -> Architecture:
             return fullest(entry.version)
     names = [_from_entry(entry, suffix).name for entry in capabilities.values() for suffix in ("", *entry.suffixes)]
     fix = suggest(word, [*names, *(entry.name.lower() for entry in desktop)])
+    if not found and re.search(r"\d", word) and not re.match(r"sm|compute|\d", word):  # an H100 is no sm_100
+        fix = "name a compute capability, not a card: `nvidia-smi --query-gpu=compute_cap --format=csv` shows it"
     raise ConfigurationError(
         f"unknown architecture {str(text)!r}", fix=fix or "`tilewright archs` lists the known ones"
     )

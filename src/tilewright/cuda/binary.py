@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.cuda.architecture import Architecture
+from tilewright.cuda.architecture import Architecture, architecture
 from tilewright.cuda.database import database
 from tilewright.cuda.records import Version, dotted
 from tilewright.diagnostics import ToolchainError
@@ -73,9 +73,10 @@ class Compiler(ABC):
         return f"<{self} at {self.path}>"
 
     def compile(
-        self, source: str, arch: Architecture, options: Sequence[str] = (), *, name: str = "kernel.cu"
+        self, source: str, arch: Architecture | str, options: Sequence[str] = (), *, name: str = "kernel.cu"
     ) -> Binary:
         """Builds a cubin. `options` are spelt as for nvcc. Several threads may call this at once."""
+        arch = architecture(arch)
         first = database().capabilities[arch.capability].first_release(arch.suffix)
         if self.version < first:
             raise ToolchainError(
@@ -86,7 +87,7 @@ class Compiler(ABC):
             raise ToolchainError(f"{self} ({self.path}) does not build {arch}")
         if "\0" in source:
             raise CompileError(f"{name} holds a NUL character, at which the compiler would stop reading")
-        return self._compile(source, arch, options, name)
+        return self._compile(source.removeprefix("\ufeff"), arch, options, name)
 
     @abstractmethod
     def _compile(self, source: str, arch: Architecture, options: Sequence[str], name: str) -> Binary: ...

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 import os
 import re
@@ -12,9 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.cuda import elf, jitlink
+from tilewright.cuda import elf, headers, jitlink
 from tilewright.cuda.architecture import Architecture
-from tilewright.cuda.binary import Binary, Compiler, Resources
+from tilewright.cuda.binary import Binary, CompileError, Compiler, Resources
 from tilewright.cuda.jitlink import Input, LinkError
 from tilewright.cuda.nvrtc import Nvrtc
 
@@ -59,9 +58,7 @@ class SourceFile(NamedTuple):
             data = file.read_bytes()
         except OSError as error:
             raise LinkError(f"cannot read {file}, which is to be linked: {error.strerror}") from None
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16", "replace") if is_wide else os.fsdecode(data.removeprefix(codecs.BOM_UTF8))
-        return SourceFile(file.name, text, ("-I", str(file.parent), *flags))
+        return SourceFile(file.name, headers.decode(data), ("-I", str(file.parent), *flags))
 
 
 class Unit(NamedTuple):
@@ -91,7 +88,12 @@ def _undefined(names: Iterable[str], where: str) -> LinkError:
 
 def compile_whole(compiler: Compiler, source: SourceFile, arch: Architecture) -> Binary:
     """With nothing to link, the compiler would turn an `extern` variable into zeros, and only warn."""
-    binary = compiler.compile(source.text, arch, source.flags, name=source.name)
+    try:
+        binary = compiler.compile(source.text, arch, source.flags, name=source.name)
+    except CompileError as error:
+        if missing := re.findall(r"Unresolved extern function '([^']+)'", error.log):
+            raise _undefined(missing, source.name) from None
+        raise
     if declared := re.findall(r"extern declaration of the entity (\S+) is treated as a static", binary.log):
         names = (found["name"] for found in elf.variables(binary.cubin) if jitlink.readable(found["name"]) in declared)
         if used := [name for name in names if len(re.findall(rf"\b{name}\b", binary.ptx)) > 1]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+from tilewright.cuda import headers
 from tilewright.cuda.architecture import Architecture
 from tilewright.cuda.binary import Binary, CompileError, Compiler
 from tilewright.cuda.database import database
@@ -19,6 +20,8 @@ from tilewright.cuda.records import dotted
 from tilewright.diagnostics import ToolchainError
 
 _BUILTINS_MISSING = 7
+# The log quotes a header's first line. UTF-16's mark is not UTF-8, and shows as two replacement characters.
+_BYTE_ORDER_MARK = re.compile(r"^(.+)\(1\): .*\n *(?:\ufeff|\ufffd\ufffd)", re.MULTILINE)
 
 
 class Nvrtc(Compiler):
@@ -86,7 +89,16 @@ class Nvrtc(Compiler):
             words.append("--no-cache")
         if re.search(r"^\s*#\s*include", source, re.MULTILINE) or any("--pre-include" in word for word in words):
             words += [f"--include-path={folder}" for folder in header_folders(self.path)]
-        elif self._has_option("--minimal") and "--minimal" not in words:
+            try:
+                return self._run(source, words, name)
+            except CompileError as error:
+                if not (marked := _BYTE_ORDER_MARK.search(error.log)):
+                    raise
+                if not (texts := headers.unmarked(source, options)):
+                    error.fix = f"save {marked[1]} as UTF-8 without a byte-order mark, which NVRTC cannot read"
+                    raise
+                return self._run(source, words, name, texts)
+        if self._has_option("--minimal") and "--minimal" not in words:
             try:
                 return self._run(source, [*words, "--minimal"], name)
             except CompileError as error:
@@ -94,12 +106,12 @@ class Nvrtc(Compiler):
                     raise
         return self._run(source, words, name)
 
-    def _run(self, source: str, words: list[str], name: str) -> Binary:
+    def _run(self, source: str, words: list[str], name: str, texts: Mapping[str, str] | None = None) -> Binary:
         program = c_void_p()
-        self._call("nvrtcCreateProgram", byref(program), os.fsencode(source), os.fsencode(name), 0, None, None)
+        given = (len(texts), _strings(texts.values()), _strings(texts)) if texts else (0, None, None)
+        self._call("nvrtcCreateProgram", byref(program), os.fsencode(source), os.fsencode(name), *given)
         try:
-            array = (c_char_p * len(words))(*map(os.fsencode, words))
-            status = self._symbol("nvrtcCompileProgram")(program, len(words), array)
+            status = self._symbol("nvrtcCompileProgram")(program, len(words), _strings(words))
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if status:
                 fix = f"reinstall it: its builtins library belongs beside {self.path}"
@@ -110,6 +122,10 @@ class Nvrtc(Compiler):
             return Binary(cubin, log, self._fetch(program, "PTX").rstrip(b"\0").decode(errors="replace"))
         finally:
             self._call("nvrtcDestroyProgram", byref(program))
+
+
+def _strings(texts: Collection[str]) -> Any:
+    return (c_char_p * len(texts))(*map(os.fsencode, texts))
 
 
 def _file_of(symbol: Any) -> str:

@@ -6,12 +6,19 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from tilewright.cuda.architecture import Architecture, architecture
 from tilewright.cuda.database import database, unknown
-from tilewright.cuda.records import Capability, ConfigurationError, Release, VersionLike, dotted, parse_version
+from tilewright.cuda.records import Capability, ConfigurationError, Release, Version, VersionLike, dotted, parse_version
 
-CapabilityLike = str | int | float | Architecture | Capability
+CapabilityLike = str | int | float | Version | Architecture | Capability
+
+
+def is_list(value: object) -> bool:
+    """Whether it holds several architectures. (8, 6), as PyTorch gives a GPU's capability, is one."""
+    is_pair = isinstance(value, tuple) and list(map(type, value)) == [int, int] and value[1] < 10
+    return isinstance(value, Iterable) and not isinstance(value, str) and not is_pair
 
 
 def capabilities() -> list[Capability]:
@@ -50,14 +57,14 @@ def driver_floor(version: VersionLike) -> str:
     return database().series[release(version).version[0]].driver_floor
 
 
-def supports_host_compiler(version: VersionLike, family: str, compiler_version: int | str) -> bool:
+def supports_host_compiler(version: VersionLike, family: str, compiler_version: int | VersionLike) -> bool:
     """Whether the release's nvcc accepts this "gcc" or "clang". Only the major version counts."""
     entry = release(version)
     ranges = {"gcc": entry.gcc, "g++": entry.gcc, "clang": entry.clang, "clang++": entry.clang}
     if family.strip().lower() not in ranges:
         raise ConfigurationError(unknown("host compiler", family, ranges))
     oldest, newest = ranges[family.strip().lower()]
-    return oldest <= parse_version(str(compiler_version))[0] <= newest
+    return oldest <= parse_version(compiler_version)[0] <= newest
 
 
 def host_system(name: str | None = None) -> str:
@@ -84,7 +91,8 @@ def hosts_of(system: str) -> list[str]:
 def redistributable_system(version: VersionLike, host: str | None = None, gpus: Iterable[CapabilityLike] = ()) -> str:
     """NVIDIA's name for a host. On Arm it depends on whether the GPUs are Jetsons with archives of their own."""
     wanted, host = release(version).version, host_system(host)
-    jetsons = {capability(gpu).jetson for gpu in ([gpus] if isinstance(gpus, str) else gpus)}
+    listed: Any = gpus if is_list(gpus) else [gpus]
+    jetsons = {capability(gpu).jetson for gpu in listed}
     fitting = {
         name: system
         for name, system in database().systems.items()

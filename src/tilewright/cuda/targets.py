@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilewright.cuda import driver, queries
 from tilewright.cuda.architecture import Architecture, architecture
@@ -27,7 +28,7 @@ class Target:
         return f"{self.arch}+PTX" if self.ptx else self.arch.name
 
 
-TargetsLike = str | float | Architecture | Target | Iterable[str | float | Architecture | Target]
+TargetsLike = str | float | Architecture | Target | Iterable[str | float | Version | Architecture | Target]
 _KEYWORDS = ("native", "all", "all-major", "default")
 
 
@@ -70,14 +71,19 @@ def _out_of_range(arch: Architecture, release: Version) -> str | None:
     return None
 
 
-def _words(items: TargetsLike) -> Iterator[str | Target]:
-    for item in items if isinstance(items, Iterable) and not isinstance(items, str) else [items]:
+def _words(items: Any) -> Iterator[str | Target]:
+    for item in items if queries.is_list(items) else [items]:
         if isinstance(item, Target | Architecture):
             yield item if isinstance(item, Target) else Target(item)
             continue
-        text = re.sub("[\u2010-\u2015]", "-", unicodedata.normalize("NFKC", str(item)).lower())
+        text = re.sub(
+            "[\u2010-\u2015]",
+            "-",
+            unicodedata.normalize("NFKC", dotted(item) if isinstance(item, tuple) else str(item)).lower(),
+        )
         text = re.sub(r"\s*(\+|-(?=\s*(?:real|virtual|major)))\s*", r"\1", text)
         text = re.sub(r"\b(sm|compute)\s+(?=\d)", r"\1_", text)
+        text = re.sub(r"\b(ada[ _-]*)?lovelace\b", "ada", text)
         # In nvcc's "-gencode arch=compute_80,code=sm_80" only the code says what is built.
         text = re.sub(r"--?(gencode|generate-code)\b=?|\barch=\w+\s*,\s*code=|--?(gpu-)?arch(itecture)?\b=?", " ", text)
         yield from filter(None, re.split("[\\s;,\\\\'\"\\[\\]()\u2018-\u201d\ufeff]+", text))

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tilewright.cuda.options import for_nvrtc
+from tilewright.cuda import headers
 from tilewright.ir import traverse
 from tilewright.ir.program import Program
-
-_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*(?:[\"<]([^\">\n]+)[\">]|(\S))", re.MULTILINE)
 
 
 def digest(*parts: str | bytes) -> str:
@@ -49,18 +46,6 @@ def of_function(function: object) -> str:
 
 def of_headers(texts: Iterable[str], flags: Sequence[str]) -> str | None:
     """The user's headers that these texts and flags include, at any depth; None if a macro hides a name."""
-    options = [option.partition("=") for option in for_nvrtc(flags)]
-    folders = [Path(value) for name, _, value in options if name == "--include-path"]
-    first = [f'#include "{value}"' for name, _, value in options if name == "--pre-include"]
-    pending = [(text, Path()) for text in (*texts, *first)]
-    found: dict[Path, bytes] = {}
-    while pending:
-        text, beside = pending.pop()
-        for name, computed in _INCLUDE.findall(text):
-            if computed:
-                return None
-            for file in (folder / name for folder in (beside, *folders)):
-                if file.is_file() and (file := file.resolve()) not in found:
-                    found[file] = file.read_bytes()
-                    pending.append((found[file].decode(errors="replace"), file.parent))
-    return digest(*(part for file, content in found.items() for part in (str(file), content)))
+    if (found := headers.included(texts, flags)) is None:
+        return None
+    return digest(*(part for file, content in found.contents.items() for part in (str(file), content)))

@@ -10,11 +10,12 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from tilewright.cuda.architecture import Architecture, architecture
+from tilewright.cuda.architecture import Architecture
 from tilewright.diagnostics import TilewrightError
 from tilewright.ir.buffers import Buffer
 from tilewright.ir.expr import Var
 from tilewright.ir.program import Program
+from tilewright.runtime import targets
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.binding import Call
 from tilewright.runtime.dispatch import as_result, output_layouts
@@ -25,11 +26,6 @@ from tilewright.runtime.planning import symbols_of
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
-
-
-def simulated_architecture() -> Architecture | None:
-    name = os.environ.get("TILEWRIGHT_SIMULATE", "").strip()
-    return architecture(name) if name else None
 
 
 def _timing() -> Literal["early", "late"]:
@@ -76,7 +72,7 @@ def bind(signature: Signature, call: Call, program_for: Callable[[Architecture |
     def run() -> Any:
         from tilewright import interpreter
 
-        arch = simulated_architecture()
+        arch = targets.simulated()
         program = program_for(arch)
         values = {item: value(item, symbol) for item, symbol in symbols_of(program).items() if symbol[0] in "pn"}
         interpreter.run(program, values, timing=_timing() if arch else "early")

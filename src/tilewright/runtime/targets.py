@@ -30,6 +30,8 @@ def read_target(target: object) -> Architecture | None:
         return target
     if isinstance(target, Mapping):
         target = f"{target.get('kind', 'cuda')}{' -arch=' + str(target['arch']) if 'arch' in target else ''}"
+    if isinstance(target, tuple):
+        return architecture(target)
     text = str(target).strip()
     if found := re.search(r"-arch[= ]\s*(\S+)", text):
         return architecture(found[1])
@@ -41,7 +43,19 @@ def read_target(target: object) -> Architecture | None:
 
 
 def forced() -> Architecture | None:
-    return read_target(os.environ.get("TILEWRIGHT_ARCH"))
+    try:
+        return read_target(os.environ.get("TILEWRIGHT_ARCH"))
+    except ToolchainError as error:
+        raise ToolchainError(f"TILEWRIGHT_ARCH: {error.message}", fix=error.fix) from None
+
+
+def simulated() -> Architecture | None:
+    name = os.environ.get("TILEWRIGHT_SIMULATE", "").strip()
+    try:
+        return architecture(name) if name else None
+    except ToolchainError as error:
+        fix = error.fix if len(name) > 1 else f"name one, such as {DEFAULT}, or unset it"
+        raise ToolchainError(f"TILEWRIGHT_SIMULATE: {error.message}", fix=fix) from None
 
 
 def for_device(device: driver.Device, wanted: Architecture | None) -> Target:

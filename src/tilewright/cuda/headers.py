@@ -1,0 +1,58 @@
+"""The user's headers that a CUDA text includes, found without a preprocessor."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.cuda.options import for_nvrtc
+
+_GAP = r"(?:[ \t\f\v]|/\*[^*]*\*+(?:[^/*][^*]*\*+)*/)*"
+_INCLUDE = re.compile(rf"(?:^|\*/)[ \t\f\v]*#{_GAP}include(?:_next)?{_GAP}(?:[\"<]([^\">\n]+)[\">]|(\S))", re.MULTILINE)
+
+
+class Headers(NamedTuple):
+    """More than the compiler reads, since conditions are ignored and every folder that has a name counts."""
+
+    contents: dict[Path, bytes]
+    spellings: dict[str, set[Path]]
+
+
+def decode(data: bytes) -> str:
+    """A source file's text without its byte-order mark. `os.fsencode` gives back any bytes that are not UTF-8."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    return os.fsdecode(data.removeprefix(codecs.BOM_UTF8))
+
+
+def included(texts: Iterable[str], flags: Sequence[str]) -> Headers | None:
+    """What these texts and flags include, at any depth; None if a macro hides a name."""
+    options = [option.partition("=") for option in for_nvrtc(flags)]
+    folders = [Path(value) for name, _, value in options if name == "--include-path"]
+    first = [f'#include "{value}"' for name, _, value in options if name == "--pre-include"]
+    pending, found = [(text, Path()) for text in (*texts, *first)], Headers({}, {})
+    while pending:
+        text, beside = pending.pop()
+        for name, computed in _INCLUDE.findall(re.sub(r"\\\r?\n", "", text)):
+            if computed:
+                return None
+            for path in filter(os.path.isfile, (folder / name for folder in (beside, *folders))):
+                found.spellings.setdefault(name, set()).add(file := path.resolve())
+                if file not in found.contents:
+                    found.contents[file] = file.read_bytes()
+                    pending.append((decode(found.contents[file]), file.parent))
+    return found
+
+
+def unmarked(source: str, flags: Sequence[str]) -> dict[str, str]:
+    """Every header's text by name, for NVRTC, which fails on a byte-order mark. Nothing if a name is in doubt."""
+    found = included([source], flags)
+    if found is None or any(len(files) > 1 for files in found.spellings.values()):
+        return {}
+    # Each file has one text, whatever it is called, so that `#pragma once` holds.
+    aliases = {name: f'#include "{file}"\n' for name, (file,) in found.spellings.items()}
+    return aliases | {str(file): decode(content) for file, content in found.contents.items()}
