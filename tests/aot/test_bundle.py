@@ -1,5 +1,6 @@
 """The folder: what is in it, how it is written, and loading it."""
 
+import copy
 import json
 import os
 import shutil
@@ -277,3 +278,9 @@ def test_what_an_executor_gets_wrong_is_built_here(tmp_path, uncached, outcome, 
 
     with pytest.warns(TilewrightWarning, match=message):
         assert list(tilewright.load(export(programs.doubled, tmp_path, executor=Unreliable()))) == ["doubled"]
+
+
+def test_a_model_that_holds_a_bundle_can_be_copied():
+    bundle = tilewright.load(FORMAT_1)
+    held = [bundle, *(bundle[name] for name in bundle)]
+    assert copy.deepcopy(held) == held

@@ -180,3 +180,9 @@ def test_a_fatbin_has_the_bytes_that_nvidias_tool_gives_it(tmp_path):
             options.append(f"--image3=kind=elf,sm={name},file={name}")
     hosts.run(tool, "--64", "--create=theirs", "--compress=false", *options, cwd=tmp_path)
     assert fatbin.pack(images) == (tmp_path / "theirs").read_bytes()
+
+
+def test_a_forgotten_file_is_named_by_what_it_would_define(tmp_path):
+    with pytest.raises(tilewright.TilewrightError, match=r"(?s)'amplify.*', which no device.*link the .cu file"):
+        tilewright.export(programs.amplified, tmp_path, "sm_80", link=None)
+    tilewright.export(programs.amplified, tmp_path, "sm_80", compile_flags=programs.EFFECTS, libraries=False)

@@ -122,3 +122,29 @@ def test_a_program_survives_the_trip_to_a_worker():
     assert repr(shipped) == repr(product)
     tilewright.compile(shipped)(a, c, 2)
     assert (c == 102).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"configs": None}, "needs configurations"),
+        ({"backend": "evnt"}, "did you mean 'event'"),
+        ({"timeout": None}, "timeout needs a number above zero"),
+        ({"supply_type": "gaussian"}, "no TensorSupplyType"),
+        ({"ref_prog": 2}, "ref_prog needs a function"),
+    ],
+)
+def test_a_wrong_option_is_named_before_anything_is_compiled(options, message):
+    with pytest.raises(TilewrightError, match=message):
+        tilewright.autotune(**{"configs": [{"tile": 32}]} | options)(tilewright.jit(scale_program))
+
+
+def test_a_misspelt_name_that_is_not_to_be_specialised_is_a_warning():
+    with pytest.warns(UserWarning, match="did you mean 'tile'"):
+        tilewright.autotune([{"tile": 32}], do_not_specialize=["tiel"])(tilewright.jit(scale_program))
+
+
+def test_one_name_or_one_input_needs_no_list():
+    options = {"do_not_specialize": "tile", "supply_prog": lambda _: np.ones(64, np.float32), **QUICK}
+    tuned = tilewright.autotune([{"tile": 32}, {"tile": 64}], **options)(tilewright.jit(scale_program, out_idx=1))
+    assert tuned(64, tile=16).config == {"tile": 64}

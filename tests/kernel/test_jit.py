@@ -173,3 +173,21 @@ def test_the_code_in_the_docs(tmp_path):
     (script := tmp_path / "page.py").write_text("\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page)))
     names = runpy.run_path(str(script))
     np.testing.assert_array_equal(names["shifted"](names["kernel"](ramp(1000)), 1.5), ramp(1000) / 2 + 1.5)
+
+
+def test_the_debug_folder_may_start_at_home_and_need_not_be_writable(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tilewright.jit(scale_program, debug_root_path="~/debug")(8)
+    with pytest.warns(UserWarning, match="cannot write to debug_root_path"):
+        tilewright.jit(scale_program, debug_root_path=next(tmp_path.glob("debug/*.cu")))(8)
+
+
+def test_par_compile_takes_a_lone_argument_without_its_tuple():
+    make = tilewright.jit(scale_program)
+    assert make.par_compile([8, (8,), {"n": 8}], 1) == [make(8)] * 3
+
+
+def test_a_tensor_that_is_negated_lazily_is_refused():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ArgumentError, match="resolve_neg"):
+        tilewright.compile(scale_program(1), out_idx=1)(torch.ones(1, dtype=torch.complex64).conj().imag)

@@ -109,3 +109,10 @@ def test_each_backend_sees_more_work_take_longer(backend):
     x = torch.zeros(1 << 27, device="cuda")
     small, large = (do_bench(lambda part=part: part.add_(1), 2, 10, backend=backend) for part in (x[:1024], x))
     assert 0 < small < large / 4
+
+
+def test_a_supply_type_by_name_and_quantiles_in_an_array():
+    assert tilewright.compile(scale_program(4), out_idx=1).get_profiler("one").run_once().tolist() == [2] * 4
+    assert len(do_bench(lambda: None, 0, 0, quantiles=np.array([0.2, 0.8]))) == 2
+    with pytest.raises(TilewrightError, match="needs a function, not a NoneType"):
+        do_bench(None)

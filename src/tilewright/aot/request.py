@@ -49,10 +49,9 @@ class Request:
             fix = suggest(str(mode), ["driver", "runtime"])
             raise BundleError(f'the mode must be "driver" or "runtime", not {mode!r}', fix=fix)
         targets = parse_architectures(archs)
-        words = [compile_flags] if isinstance(compile_flags, str) else list(compile_flags or ())
-        shared = configured(Options(), compile_flags=words)
+        shared = configured(Options(), compile_flags=compile_flags)
         flags = linking.Flags.of(shared.compile_flags)
-        paths = [*([link] if isinstance(link, str | os.PathLike) else link), *flags.files]
+        paths = [*([link] if isinstance(link, str | os.PathLike) else link or ()), *flags.files]
 
         def with_flags(program: Program) -> Program:
             own = program.options
@@ -96,7 +95,7 @@ def _program(value: Any, label: str) -> Program:
         return program
     fix = "pass a kernel object, or what @T.prim_func made"
     if hasattr(value, "get_tir"):
-        fix = f"give its sizes: {value.__name__}.compile(...) is a kernel"
+        fix = f"{value.__name__}.compile(...) is a kernel; give it the compile-time arguments, if there are any"
     raise BundleError(f"{label} is a {type(value).__name__}, not a kernel", fix=fix)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from tilewright.autotuner import jobs
@@ -16,7 +17,8 @@ from tilewright.autotuner.probe import Probe
 from tilewright.cuda import driver
 from tilewright.diagnostics import ArgumentError, TilewrightError
 from tilewright.kernel.compiled import JITKernel
-from tilewright.profiler import TensorSupplyType
+from tilewright.profiler import TensorSupplyType, timing
+from tilewright.profiler.supply import as_list, supply_type_of
 from tilewright.runtime import binding, cache, dispatch, fingerprint, remote, targets
 from tilewright.runtime.arrays import HOST
 from tilewright.runtime.build import Builder, Variant
@@ -57,6 +59,18 @@ class Settings:
     """Where to compile, in place of this process's threads."""
     isolate: bool = True
     """Run each candidate in a child process first. Turn it off if the inputs hold device addresses."""
+
+    def __post_init__(self) -> None:
+        """A mistake here would otherwise show only after every candidate had been compiled, as the fault of each."""
+        timing.require_choice("backend", self.backend, timing.BACKENDS)
+        supply_type_of(self.supply_type)
+        for name in ("warmup", "rep", "timeout", "rtol", "atol", "max_mismatched_ratio", "early_stop_factor"):
+            value, may_be_zero = getattr(self, name), name != "timeout"
+            if not isinstance(value, Real) or not (float(value) > 0 or (value == 0 and may_be_zero)):
+                raise TuningError(f"{name} needs a number {'at or ' * may_be_zero}above zero, but is {value!r}")
+        for name in ("ref_prog", "supply_prog", "manual_check_prog"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise TuningError(f"{name} needs a function, but is a {type(value).__name__}")
 
 
 @dataclass
@@ -144,7 +158,7 @@ class Search:
         self._failures[number] = error
         _log.info("%s with %s is skipped: %s", self._name, self._configs[number], error)
         if len(self._failures) == len(self._configs):
-            reasons = [f"\n  {self._configs[at]}: {why}" for at, why in sorted(self._failures.items())]
+            reasons = [f"\n  {self._configs[at]}: {_reason(why)}" for at, why in sorted(self._failures.items())]
             more = f"\n  and {len(reasons) - 5} more" * (len(reasons) > 5)
             raise TuningError(f"every configuration of {self._name} failed:{''.join(reasons[:5])}{more}") from error
 
@@ -173,7 +187,7 @@ class Search:
         params = [param for position, param in enumerate(kernel.params) if position not in kernel.out_idx]
         if (label := repr(params)) not in self._inputs:
             supply, profiler = self._settings.supply_prog, kernel.get_profiler(self._settings.supply_type)
-            self._inputs[label] = list(supply(params)) if supply else profiler._get_inputs()
+            self._inputs[label] = as_list(supply(params)) if supply else profiler._get_inputs()
         return self._inputs[label]
 
     def _key(self, candidates: list[_Candidate]) -> str:
@@ -258,6 +272,10 @@ class Search:
         options.update(input_tensors=profiler._expendable(candidate.inputs), backend=settings.backend)
         with targets.made_current(candidate.device):
             return profiler.do_bench(function, settings.warmup, settings.rep, return_mode="median", **options)
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) if isinstance(error, TilewrightError | TimeoutError) else f"{type(error).__name__}: {error}"
 
 
 def _integer_scalars(kernel: JITKernel) -> list[str]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from tilewright.autotuner.search import AutotuneResult, Config, Search, Settings, TuningError
-from tilewright.diagnostics import suggest
+from tilewright.diagnostics import caller, suggest, warn
 from tilewright.kernel import keys, torch_op
 from tilewright.kernel.compiled import JITKernel
 from tilewright.kernel.jit import JITFunction, jit
@@ -50,16 +50,19 @@ def _listed(configs: Configs, function: JITFunction, args: Sequence[Any], kwargs
             (call := function.signature.bind_partial(*args, **kwargs)).apply_defaults()
             args, kwargs = (), {name: value for name, value in call.arguments.items() if name in wanted.parameters}
         configs = configs(*args, **kwargs)
-    listed = list(configs)
+    listed = list(configs) if isinstance(configs, Iterable) else []
     if not listed or not all(isinstance(config, Mapping) for config in listed):
         raise TuningError(f"tuning {function.__name__} needs a list of at least one dictionary of keyword arguments")
-    parameters = function.signature.parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in (name for config in listed for name in config):
-            if name not in parameters and name != "pass_configs":
-                message = f"a configuration sets {name!r}, which is no parameter of {function.__name__}"
-                raise TuningError(message, fix=suggest(name, parameters))
+    for name in _not_parameters(function, (name for config in listed for name in config if name != "pass_configs")):
+        message = f"a configuration sets {name!r}, which is no parameter of {function.__name__}"
+        raise TuningError(message, fix=suggest(name, function.signature.parameters))
     return list(map(dict, listed))
+
+
+def _not_parameters(function: JITFunction, names: Iterable[str]) -> list[str]:
+    parameters = function.signature.parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return [] if takes_any else [name for name in names if name not in parameters]
 
 
 def _configured(function: JITFunction, config: Config) -> tuple[JITFunction, Config]:
@@ -102,6 +105,9 @@ class TunedFunction:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_function"), name)
+
+    def __reduce__(self) -> str:
+        return self._function.__qualname__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._function._is_traced():
@@ -189,13 +195,17 @@ def autotune(
     `max_mismatched_ratio`, `early_stop`, `early_stop_factor`, `executor` and `isolate`.
     """
     chosen = _updated(Settings(), settings)
-    if isinstance(configs, JITFunction):
+    if isinstance(configs, JITFunction) or not (callable(configs) or isinstance(configs, Iterable)):
         raise TuningError("autotune needs configurations", fix="write @tilewright.autotune(configs=[...])")
 
     def decorate(function: JITFunction) -> TunedFunction:
         if not isinstance(function, JITFunction):
             raise TuningError("autotune needs a jitted function", fix="put @tilewright.jit below @tilewright.autotune")
-        return TunedFunction(function, configs, chosen, do_not_specialize or ())
+        seeds = [do_not_specialize] if isinstance(do_not_specialize, str) else list(do_not_specialize or ())
+        for name in _not_parameters(function, seeds):  # only a warning, as TileLang passes over these
+            message = f"do_not_specialize names {name!r}, which is no parameter of {function.__name__}"
+            warn(message, caller(), suggest(name, function.signature.parameters))
+        return TunedFunction(function, configs, chosen, seeds)
 
     return decorate
 

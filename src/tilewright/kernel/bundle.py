@@ -38,6 +38,12 @@ class LoadedKernel:
         """Checks the arguments and allocates the outputs once. Each call of the result runs, and returns those."""
         return self._dispatcher.bind(args)
 
+    def __copy__(self) -> LoadedKernel:
+        return self
+
+    def __deepcopy__(self, memo: object) -> LoadedKernel:
+        return self
+
     def __repr__(self) -> str:
         return f"<loaded kernel {self._signature['name']}({', '.join(p['name'] for p in self._signature['params'])})>"
 
@@ -71,6 +77,9 @@ class Bundle:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._kernels)
+
+    def __deepcopy__(self, memo: object) -> Bundle:
+        return self
 
     def __repr__(self) -> str:
         return f"<bundle of {', '.join(self) or 'no kernels'} for {describe(self._code.contents['choices'])}>"

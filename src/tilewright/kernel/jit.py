@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any, overload
 from weakref import WeakValueDictionary
 
-from tilewright.diagnostics import ArgumentError, Position, ProgramError, TilewrightError, caller, plainly_reported
+from tilewright.diagnostics import (
+    ArgumentError,
+    Position,
+    ProgramError,
+    TilewrightError,
+    caller,
+    plainly_reported,
+    warn,
+)
 from tilewright.ir.program import Options, Program
 from tilewright.kernel import keys, torch_op
 from tilewright.kernel.compiled import JITKernel
@@ -142,9 +150,14 @@ class JITFunction:
         """`compile` on several threads, for each dictionary or tuple of arguments. An ignored error gives None."""
         from concurrent.futures import ThreadPoolExecutor
 
+        if isinstance(configs, Mapping):
+            raise ArgumentError("par_compile needs a list with a dictionary or tuple for each kernel", caller())
+
         def one(config: Mapping[str, Any] | Sequence[Any]) -> JITKernel | None:
             try:
-                return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+                if isinstance(config, Mapping):
+                    return self.compile(**config)
+                return self.compile(*config) if isinstance(config, tuple | list) else self.compile(config)
             except Exception:
                 if ignore_error:
                     return None
@@ -167,9 +180,13 @@ class JITFunction:
         kernel = self._by_program.setdefault(kernel._builder.fingerprint, kernel)
         if self._debug_folder:
             stem = f"{self.__name__.strip('<>')}-{kernel._builder.fingerprint[:8]}"
-            Path(self._debug_folder).mkdir(parents=True, exist_ok=True)
-            Path(self._debug_folder, f"{stem}.txt").write_text(repr(kernel.prim_func), encoding="utf-8")
-            Path(self._debug_folder, f"{stem}.cu").write_text(kernel.get_kernel_source(), encoding="utf-8")
+            folder, source = Path(self._debug_folder).expanduser(), kernel.get_kernel_source()
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"{stem}.txt").write_text(repr(kernel.prim_func), encoding="utf-8")
+                (folder / f"{stem}.cu").write_text(source, encoding="utf-8")
+            except OSError as error:
+                warn(f"cannot write to debug_root_path ({folder}): {error.strerror}", self._at)
         return kernel
 
     def _traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[JITKernel, list[Any] | None]:

@@ -33,6 +33,8 @@ class CompileOptions:
         for name in options:
             if name not in names:
                 raise ProgramError(f"there is no option {name!r}", fix=suggest(name, names))
+        if not isinstance(configs := options.get("pass_configs") or {}, Mapping):
+            raise ProgramError(f"pass_configs needs a dictionary, but is a {type(configs).__name__}")
         return CompileOptions(**options)
 
     def applied_to(self, program: Program) -> tuple[Program, Architecture | None]:

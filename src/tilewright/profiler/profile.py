@@ -16,15 +16,11 @@ from tilewright.runtime import plan, planning
 from tilewright.runtime.params import KernelParam
 
 
-def _as_list(result: Any) -> list[Any]:
-    return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
-
-
 class Profiler:
     """Runs a kernel on inputs that it makes up from the kernel's parameters, unless it is given some."""
 
     def __init__(self, func: Callable[..., Any], program: Program, supply_type: TensorSupplyType) -> None:
-        self.func, self.supply_type = func, supply_type
+        self.func, self.supply_type = func, supply.supply_type_of(supply_type)
         self._params = [param for at, param in enumerate(program.params) if at not in program.outputs]
         signature = planning.signature_of(program)
         tensors = plan.tensors(signature)
@@ -48,11 +44,11 @@ class Profiler:
 
     def _results(self, function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """What the function returns, and what it leaves in the inputs that the kernel writes."""
-        returned = _as_list(function(*(mine := self._expendable(inputs))))
+        returned = supply.as_list(function(*(mine := self._expendable(inputs))))
         return returned, [value for value, written in zip(mine, self._written) if written]
 
     def _both(self, reference: Callable[..., Any], inputs: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
-        inputs = self._get_inputs() if inputs is None else inputs
+        inputs = self._get_inputs() if inputs is None else supply.as_list(inputs)
         (got, got_in_place), (want, want_in_place) = self._results(self.func, inputs), self._results(reference, inputs)
         return got or got_in_place, want if got or want else want_in_place
 
@@ -107,7 +103,8 @@ class Profiler:
         dynamic_symbolic_constraints: Mapping[str, int] | None = None,
     ) -> Any:
         """Times the kernel, or `func` on the kernel's inputs, as `tilewright.profiler.do_bench` does."""
-        inputs = self._get_inputs(dynamic_symbolic_constraints) if input_tensors is None else input_tensors
+        sizes = dynamic_symbolic_constraints
+        inputs = self._get_inputs(sizes) if input_tensors is None else supply.as_list(input_tensors)
         function = self.func if func is None else func
         return timing.do_bench(
             lambda: function(*inputs), warmup, rep, n_warmup, n_repeat, quantiles, True, backend, return_mode

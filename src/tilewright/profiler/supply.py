@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -34,9 +34,19 @@ class TensorSupplyType(Enum):
     """`Uniform` for floats of 16 and 32 bits, else `Integer`."""
 
 
+def supply_type_of(value: object) -> TensorSupplyType:
+    """The member, or the one of this name."""
+    members = {name.lower(): member for name, member in TensorSupplyType.__members__.items()}
+    if (name := str(getattr(value, "name", value or "auto")).lower()) not in members:
+        known = ", ".join(TensorSupplyType.__members__)
+        raise ArgumentError(f"{value!r} is no TensorSupplyType; those are {known}")
+    return members[name]
+
+
 def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[KernelParam], Any]:
     """A function that makes an argument for an entry of `kernel.params`."""
-    return lambda param: make(param, supply_type, {})
+    kind = supply_type_of(supply_type)
+    return lambda param: make(param, kind, {})
 
 
 def _has_torch() -> bool:
@@ -48,6 +58,7 @@ def _resolve(param: KernelParam, entry: Any, sizes: Mapping[str, int]) -> int:
         return int(entry)
     if missing := sorted(var.name for var in entry.variables if var.name not in sizes):
         fix = f"pass input tensors, or dynamic_symbolic_constraints={dict.fromkeys(missing, 1024)}"
+        fix += "; to the autotuner, give supply_prog or use set_autotune_inputs"
         raise ArgumentError(f"cannot make up {param.name or 'a tensor'}: {missing[0]} is dynamic", fix=fix)
     return substitute(entry, {var: Const(sizes[var.name], var.dtype) for var in entry.variables}).low
 
@@ -93,6 +104,11 @@ def _values(kind: TensorSupplyType, integers: Any, uniform: Callable[[], Any], n
     if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
         return normal() - int(kind is TensorSupplyType.Normal)
     return uniform() * 2 - 1 if kind is TensorSupplyType.Uniform else uniform() * 0 + int(kind is TensorSupplyType.One)
+
+
+def as_list(value: Any) -> list[Any]:
+    """Arguments or results, where a lone array stands for a list of it."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple | Iterator) else [value]
 
 
 def copy_of(value: Any) -> Any:

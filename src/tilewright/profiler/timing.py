@@ -15,7 +15,7 @@ from tilewright.runtime import targets
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]]
 _SUMMARIES = {"mean": statistics.fmean, "median": statistics.median, "min": min, "max": max, "all": list}
-_BACKENDS = ("event", "cupti", "cudagraph")
+BACKENDS = ("event", "cupti", "cudagraph")
 _FLUSH_BYTES = 256 << 20
 _MOST_RUNS = 10_000
 
@@ -40,10 +40,14 @@ def do_bench(
     "event" (from the first launch to the end of the last), "cudagraph" (the same, without the host's delays) or
     "cupti" (the sum of the kernels' own times). The result is the `return_mode` of the runs, or else their `quantiles`.
     """
-    for word, choices in ((backend, _BACKENDS), (return_mode, tuple(_SUMMARIES))):
-        if word not in choices:
-            raise TilewrightError(f"do_bench got {word!r}, and not one of {choices}", fix=suggest(str(word), choices))
-    if not all(0 <= quantile <= 1 for quantile in quantiles or ()):
+    require_choice("backend", backend, BACKENDS)
+    require_choice("return_mode", return_mode, tuple(_SUMMARIES))
+    if not callable(fn):
+        raise TilewrightError(f"do_bench needs a function, not a {type(fn).__name__}", fix="write lambda: kernel(x)")
+    if min(_n_warmup, _n_repeat) < 0:
+        raise TilewrightError(f"do_bench cannot make {min(_n_warmup, _n_repeat)} runs")
+    quantiles = [] if quantiles is None else [quantiles] if isinstance(quantiles, float) else list(quantiles)
+    if not all(0 <= quantile <= 1 for quantile in quantiles):
         raise TilewrightError(f"quantiles lie between 0 and 1, but do_bench got {quantiles}")
     fn()  # compiles, and starts CUDA if it is going to
     on_gpu = targets.in_use()
@@ -62,6 +66,11 @@ def do_bench(
         return _SUMMARIES[return_mode](times)
     values = [_quantile(sorted(times), quantile) for quantile in quantiles]
     return values[0] if len(values) == 1 else values
+
+
+def require_choice(name: str, word: str, choices: tuple[str, ...]) -> None:
+    if word not in choices:
+        raise TilewrightError(f"{name} is {word!r}, and not one of {choices}", fix=suggest(str(word), choices))
 
 
 def _quantile(ordered: list[float], quantile: float) -> float:
