@@ -50,6 +50,30 @@ def test_which_kernels_a_source_gives(source, tmp_path, capsys, suffix, names):
     assert list(tilewright.load(tmp_path / "out")) == names
 
 
+@pytest.mark.parametrize(
+    ("ending", "status", "message"),
+    [
+        ("import tilelang.language", 0, ""),
+        ("import argparse; argparse.ArgumentParser().parse_args()", 0, ""),
+        ("import os; os.mkdir('elsewhere'); os.chdir('elsewhere')", 0, ""),
+        ("raise SystemExit", 1, "my-kernels.py exited with 0"),
+        ("def (", 1, "my-kernels.py:21 is not valid Python"),
+    ],
+)
+def test_a_source_that_does_more_than_make_kernels(source, tmp_path, capsys, monkeypatch, ending, status, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["tilewright", "build", source.name])
+    source.write_text(KERNELS + ending)
+    assert command("build", source.name, "-o", "out", "--arch", "8.0", "--no-libraries") == status
+    assert message in capsys.readouterr().err and (tmp_path / "out/include/my_kernels.h").exists() == (not status)
+
+
+@pytest.mark.parametrize(("archs", "noted"), [("Hopper", True), ("9.0a compute_90", False)])
+def test_hopper_without_its_own_instructions_gets_a_note(source, tmp_path, capsys, archs, noted):
+    assert command("build", f"{source}:bare", "-o", tmp_path / "out", "--arch", archs, "--no-libraries") == 0
+    assert ("sm_90 has no wgmma" in capsys.readouterr().err) == noted
+
+
 def test_a_module_macros_headers_and_an_executor(source, tmp_path, capsys):
     (folder := tmp_path / "some headers").mkdir()
     (folder / "body.h").write_text(programs.EFFECTS.read_text())
@@ -70,6 +94,7 @@ def test_a_module_macros_headers_and_an_executor(source, tmp_path, capsys):
         (["json"], "json has no kernels"),
         (["{}", "{}:table", "tests.aot.programs", "tests/aot/programs.py"], "two kernels are named amplified"),
         (["{}", "-c", "--mode", "driver"], "cannot go with --mode driver"),
+        (["{}", "--executor", "{}"], "needs a file or module and a name in it"),
         (["{}", "--executor", "{}:table"], "not a concurrent.futures.Executor"),
     ],
 )

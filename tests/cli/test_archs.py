@@ -27,3 +27,9 @@ def test_a_list_is_spelt_for_each_tool(command):
 def test_all_faults_are_printed_as_typed(command):
     status, output, errors = command("archs", "12.0 :smile:", "--cuda", "11.8")
     assert (status, output, "':smile:'" in errors, "too new" in errors) == (1, "", True, True)
+
+
+def test_nvccs_flags_need_no_quotes(command):
+    output = command("archs", "-gencode", "arch=compute_80,code=sm_80", "-arch=sm_90", "--json")[1]
+    assert json.loads(output)["targets"] == ["sm_80", "sm_90"]
+    assert "Usage" in command("archs", "-h")[1]

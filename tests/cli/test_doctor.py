@@ -46,3 +46,10 @@ def test_each_problem_comes_with_a_fix(command, fake_driver, options, status, wo
 def test_a_real_gpu_passes(command):
     status, output, _ = command("doctor", "--json")
     assert (status, json.loads(output)["trials"][0]["launched"]) == (0, True), output
+
+
+def test_a_misspelt_setting_is_named(command, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_8O")
+    monkeypatch.setenv("TILEWRIGHT_SIMULATE", "1")
+    status, output, _ = command("doctor")
+    assert status == 1 and "TILEWRIGHT_ARCH: unknown" in output and "TILEWRIGHT_SIMULATE: unknown" in output

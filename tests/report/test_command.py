@@ -83,8 +83,8 @@ def test_a_program_that_is_only_defined_is_shown(command):
         ("", ("--kernel", "mkae(4)"), "--kernel mkae(4) fails with NameError"),
         ("", ("--kernel", "4"), "gives a value of type int, not a kernel"),
         ("make(8)", ("--arch", "sm_09a"), "did you mean 'sm_90a'"),
-        ("make(8)", ("--html", "./script.py"), "--html names the script itself"),
-        ("make(8)", ("--html", "absent/page.html"), "cannot write absent/page.html: No such file"),
+        ("make(8)", ("--html", "./script.py"), "script.py, which is not a page"),
+        ("make(8)", ("--html", "absent/page.html"), "absent/page.html: there is no folder"),
         ("make('many')", (), "script.py:8: "),
     ],
 )
@@ -92,3 +92,10 @@ def test_mistakes_are_named(command, tmp_path, ending, options, message):
     code, _, err = command(ending, *options)
     assert code == 1 and message in err and "Traceback" not in err
     assert (tmp_path / "script.py").read_text() == KERNELS + ending
+
+
+def test_a_page_replaces_a_page_and_no_other_file(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "other.py").write_text("precious")
+    assert [command("make(8)", "--html", name)[0] for name in ("~/page", "page", "other.py")] == [0, 0, 1]
+    assert (tmp_path / "other.py").read_text() == "precious"

@@ -15,7 +15,7 @@ app = typer.Typer(
 )
 app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(doctor.doctor)
-app.command()(archs.archs)
+app.command(context_settings=archs.SETTINGS)(archs.archs)
 app.command()(inspect.inspect)
 app.command()(build.build)
 app.command()(build.link)

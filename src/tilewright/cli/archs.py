@@ -8,8 +8,11 @@ from tilewright import cuda
 from tilewright.cli.output import JsonFlag, print_json, print_table
 from tilewright.cuda.records import dotted
 
+SETTINGS = {"ignore_unknown_options": True, "help_option_names": ["--help"]}  # for nvcc's -gencode and -arch
+
 
 def archs(
+    context: typer.Context,
     architectures: Annotated[
         list[str] | None,
         typer.Argument(help="A list such as '8.0;9.0a+PTX', '80-real', 'Hopper', 'native' or 'all-major'."),
@@ -23,6 +26,9 @@ def archs(
     """List GPU architectures, or check a list of them and spell it for nvcc, CMake and PyTorch."""
     if host and not release:
         raise typer.BadParameter("it needs --cuda too", param_hint="--host")
+    if architectures == ["-h"]:
+        print(context.get_help())
+        return
     text = " ".join(architectures or [])
     report: dict[str, Any] = {}
     targets: list[cuda.Target] = []

@@ -6,12 +6,15 @@ import runpy
 import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tilewright.cli import scripts
+from tilewright.cuda.architecture import Architecture, fullest
+from tilewright.cuda.targets import Target
 from tilewright.diagnostics import TilewrightError, suggest
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the C wrapper and the commands, and write nothing.")]
@@ -23,18 +26,29 @@ def _split(source: str) -> tuple[str, str]:
     return (place, name) if colon and name.isidentifier() and not os.path.exists(source) else (source, "")
 
 
+def _run(file: Path) -> dict[str, Any]:
+    """By its full path, so that its source can be read again after it has changed folder."""
+    return runpy.run_path(os.path.abspath(file))
+
+
 def _namespace(place: str, loaded: dict[str, dict[str, Any]]) -> dict[str, Any]:
     if place not in loaded:
         file = Path(os.path.expanduser(place))
         is_module = all(map(str.isidentifier, place.split("."))) and not place.endswith(".py")
         if not file.is_file() and not is_module:
             raise TilewrightError(f"there is no file {place}")
-        if file.is_file() and file.suffix in (".o", ".a", ".c", ".cpp", ".cuh", ".h"):
+        if file.is_file() and file.suffix in (".o", ".a", ".so", ".c", ".cc", ".cpp", ".cuh", ".h", ".hpp", ".CU"):
             raise TilewrightError(f"{place} is neither Python nor a .cu file", fix="`tilewright link` takes objects")
         sys.path.insert(0, str(file.resolve().parent) if file.is_file() else os.getcwd())
-        with redirect_stdout(sys.stderr):  # what it prints is no part of this command's output
+        with scripts.running([place]), scripts.in_the_same_folder():
             try:
-                loaded[place] = runpy.run_path(str(file)) if file.is_file() else vars(importlib.import_module(place))
+                loaded[place] = _run(file) if file.is_file() else vars(importlib.import_module(place))
+            except SystemExit as leaving:
+                fix = 'put what it does as a program under `if __name__ == "__main__":`'
+                raise TilewrightError(f"{place} exited with {leaving.code or 0!r} when it was read", fix=fix) from None
+            except SyntaxError as error:
+                where = f"{error.filename}:{error.lineno}" if error.lineno else place
+                raise TilewrightError(f"{where} is not valid Python: {error.msg}") from None
             except ModuleNotFoundError as error:
                 if file.is_file() or not f"{place}.".startswith(f"{error.name}."):
                     raise
@@ -71,6 +85,8 @@ def _kernels(source: str, loaded: dict[str, dict[str, Any]]) -> Iterator[tuple[s
 
 def _executor(named: str | None, jobs: int, loaded: dict[str, dict[str, Any]]) -> AbstractContextManager[Any]:
     if named:
+        if not _split(named)[1]:
+            raise TilewrightError(f"--executor needs a file or module and a name in it, as in {named}:pool")
         value = _variable(named, loaded)
         executor = value() if callable(value) else value
         if not isinstance(executor, Executor):
@@ -82,6 +98,12 @@ def _executor(named: str | None, jobs: int, loaded: dict[str, dict[str, Any]]) -
     from multiprocessing import get_context
 
     return ProcessPoolExecutor(jobs, get_context("spawn"))
+
+
+def _left_unused(targets: list[Target]) -> list[Architecture]:
+    """Cubins for a Hopper without its own instructions, which is what `9.0` and `Hopper` mean in a list."""
+    built = [target.arch for target in targets if target.cubin]
+    return [arch for arch in built if "wgmma" in (best := fullest(arch.capability)).features and best not in built]
 
 
 def build(
@@ -149,6 +171,8 @@ def build(
     if separately:
         recipes.require_tools("CC")
         recipe.run()
+    for arch in _left_unused(asked.targets):
+        print(f"note: {arch} has no wgmma, so its products are slower than those of {arch}a", file=sys.stderr)
     functions = ", ".join(f"{asked.name}_{key}" for key in kernels) or "no kernels"
     print(f"{output}: {functions} for {', '.join(map(str, asked.targets))}")
 

@@ -20,11 +20,11 @@ def _size(count: float) -> str:
 @app.callback(invoke_without_command=True)
 def default(context: typer.Context, json: JsonFlag = False) -> None:
     if context.invoked_subcommand is None:
-        show(json)
+        show(context, json)
 
 
 @app.command("list")
-def show(json: JsonFlag = False) -> None:
+def show(context: typer.Context, json: JsonFlag = False) -> None:
     """List the entries, most recently used first."""
     from tilewright.runtime import cache
 
@@ -40,7 +40,7 @@ def show(json: JsonFlag = False) -> None:
     except OSError as error:
         raise TilewrightError(f"cannot read {error.filename}: {error.strerror}") from None
     total = sum(entry["bytes"] for entry in entries)
-    if json:
+    if json or (context.parent and context.parent.params.get("json")):
         print_json({"folder": cache.folder(), "bytes": total, "limit_bytes": cache.limit_bytes(), "entries": entries})
         return
     if entries:

@@ -11,6 +11,7 @@ from tilewright._version import __version__
 from tilewright.cli.output import JsonFlag, console, print_json
 from tilewright.cuda import parse_architecture
 from tilewright.cuda.diagnosis import Diagnosis, Trial, diagnose
+from tilewright.diagnostics import TilewrightError
 
 _STYLES = {"chosen": "green", "passed over": "yellow", "note": "yellow", "error": "red"}
 
@@ -20,7 +21,14 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Check the driver, the GPUs and the compilers with a real compile and launch, and say how to fix each problem."""
+    from tilewright.runtime import targets
+
     report = diagnose(parse_architecture(arch).name)
+    for read_setting in (targets.forced, targets.simulated):
+        try:
+            read_setting()
+        except TilewrightError as error:
+            report.add("error", error)
     if as_json:
         print_json({"ok": report.ok, "tilewright": __version__, "python": platform.python_version(), **asdict(report)})
     else:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tilewright.cli import scripts
 from tilewright.diagnostics import TilewrightError
 
 if TYPE_CHECKING:
@@ -32,16 +33,13 @@ def inspect(
     html: Annotated[Path | None, typer.Option(help="Also write one self-contained page here.", dir_okay=False)] = None,
 ) -> None:
     """Run a script, and show what the compiler makes of each of its kernels. It needs no GPU."""
-    from tilewright import compat, report
+    from tilewright import report
     from tilewright.runtime import targets
 
     targets.read_target(arch)  # a misspelt one should not cost a run of the script
-    if html and html.exists() and html.samefile(file):
-        raise TilewrightError(
-            f"--html names the script itself, {file}", fix="name the page to write, as in --html page.html"
-        )
-    page = html and html.absolute()  # the script may change folder
-    compat.install()
+    page = html and html.expanduser().absolute()  # the script may change folder
+    if page:
+        _check_writable(page)
     with _as_module(file, "__inspected__" if kernel else "__main__", arguments or []) as module:
         found = _named(module, kernel) if kernel else _made_by(module)
     distinct = {(each._builder.fingerprint, each._target): each for each in found}.values()
@@ -55,18 +53,29 @@ def inspect(
         print(f"wrote {html}", file=sys.stderr)
 
 
+def _check_writable(page: Path) -> None:
+    """In `inspect a.py --html b.py`, a script has taken the place of a page's name."""
+    if not page.parent.is_dir():
+        raise TilewrightError(f"cannot write {page}: there is no folder {page.parent}")
+    if page.suffix.lower() not in (".html", ".htm") and page.is_file() and page.stat().st_size:
+        with contextlib.suppress(OSError), page.open("rb") as stream:
+            if not stream.read(64).startswith(b"<!doctype html>"):
+                fix = "name the page to write, as in --html page.html"
+                raise TilewrightError(f"--html would overwrite {page}, which is not a page", fix=fix)
+
+
 @contextlib.contextmanager
 def _as_module(file: Path, name: str, arguments: list[str]) -> Iterator[ModuleType]:
-    """An empty module, in the surroundings that Python gives a script. What it prints stays out of the report."""
-    module, before = ModuleType(name), (sys.argv, sys.path[:], sys.modules["__main__"])
+    """An empty module, in the surroundings that Python gives a script."""
+    module, before = ModuleType(name), (sys.path[:], sys.modules["__main__"])
     module.__file__ = os.path.abspath(file)
-    sys.argv, sys.modules[name] = [str(file), *arguments], module
+    sys.modules[name] = module
     sys.path.insert(0, str(file.resolve().parent))
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with scripts.running([str(file), *arguments]):
             yield module
     finally:
-        sys.argv, sys.path[:], sys.modules["__main__"] = before
+        sys.path[:], sys.modules["__main__"] = before
 
 
 def _run(module: ModuleType) -> str | None:
@@ -90,6 +99,7 @@ def _made_by(module: ModuleType) -> list[JITKernel]:
     """The kernels that it makes before it ends or fails, as one that wants a GPU will; else those that it could."""
     from tilewright.ir.program import Program
     from tilewright.kernel import compiled
+    from tilewright.kernel.jit import JITFunction
 
     made: list[JITKernel] = []
     compiled.collectors.append(made)
@@ -99,9 +109,9 @@ def _made_by(module: ModuleType) -> list[JITKernel]:
         compiled.collectors.pop()
     candidates = (value for value in vars(module).values() if isinstance(value, Program) or _needs_nothing(value))
     if not (found := made or [_as_kernel(value) for value in list(candidates)]):
-        raise TilewrightError(
-            f"{failure}, before it made a kernel" if failure else "the script made no kernel", fix=_NAME_ONE
-        )
+        message = f"{failure}, before it made a kernel" if failure else "the script made no kernel"
+        has_functions = any(isinstance(value, JITFunction) for value in vars(module).values())
+        raise TilewrightError(message, fix=_NAME_ONE if has_functions or not failure else None)
     if failure:
         print(f"warning: {failure}; these are the kernels that it had by then", file=sys.stderr)
     return found
