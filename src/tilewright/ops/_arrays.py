@@ -93,8 +93,12 @@ def require(
     """Raises unless the argument is an array of one of these dtypes and of this shape, where None fits any extent."""
     if not is_array(array):
         raise ArgumentError(f"{op}: `{name}` must be a PyTorch, NumPy or CuPy array, but is a {type(array).__name__}")
+    if is_torch(array) and array.layout != sys.modules["torch"].strided:
+        raise ArgumentError(f"{op}: `{name}` must be dense, but its layout is {array.layout}")
     if dtypes is not None and dtype_of(array) not in dtypes:
-        raise ArgumentError(f"{op}: `{name}` must be {' or '.join(dtypes)}, but is {dtype_of(array)}")
+        *some, last = dtypes
+        wanted = f"{', '.join(some)} or {last}" if some else last
+        raise ArgumentError(f"{op}: `{name}` must be {wanted}, but is {dtype_of(array)}")
     if shape is not None and not _fits(array.shape, shape):
         wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
         raise ArgumentError(f"{op}: `{name}` must have the shape ({wanted}), but has {tuple(array.shape)}")
@@ -107,11 +111,21 @@ def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
     return len(shape) == len(wanted)
 
 
-def require_axis(op: str, axis: int, array: Array) -> int:
-    """The axis, counted from the front."""
-    if not -array.ndim <= axis < array.ndim:
-        raise ArgumentError(f"{op}: there is no axis {axis} in an array of shape {tuple(array.shape)}")
-    return axis % array.ndim
+def require_alike(op: str, first: Array, **others: Array) -> None:
+    """Autograd sees only PyTorch's tensors, so a NumPy array among them would lose a gradient or fail later."""
+    for name, other in others.items():
+        if other is not None and type(other) is not type(first) and _library(other) is not _library(first):
+            kinds = ["torch" if is_torch(array) else _library(array).__name__ for array in (other, first)]
+            raise ArgumentError(
+                f"{op}: `{name}` is an array of {kinds[0]}, but the first argument is one of {kinds[1]}"
+            )
+
+
+def share_memory(first: Array, second: Array) -> bool:
+    """Whether they may."""
+    if is_torch(first):
+        return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    return _library(first).may_share_memory(first, second)
 
 
 def refuse_gradient(what: str, *arrays: object) -> None:

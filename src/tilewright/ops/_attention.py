@@ -2,8 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilewright.diagnostics import ArgumentError
-from tilewright.ops._arrays import HALVES, Array, dtype_of, refuse_gradient, require, strides_of, wants_gradient
+from tilewright.ops._arrays import (
+    HALVES,
+    Array,
+    dtype_of,
+    refuse_gradient,
+    require,
+    require_alike,
+    strides_of,
+    wants_gradient,
+)
+from tilewright.ops._options import integer, positive
 from tilewright.ops._route import run
 
 _LARGEST_DIM = 256
@@ -27,10 +39,9 @@ def attention(
     """
     require("attention", "q", q, HALVES, (None,) * 4)
     _require_keys("attention", q, k, v, (q.shape[0], None, None, q.shape[3]))
-    _require_options("attention", causal, window, scale, softcap)
     layout = _layout(k)
+    options = (layout, *_checked_options("attention", causal, window, scale, softcap), None)
     q, k, v = (_ordered(array, layout) for array in (q, k, v))
-    options = (layout, bool(causal), window, scale, softcap, None)
     return _ordered(run("attention", q, k, v, None, None, wants_gradient(q, k, v), *options)[0], layout)
 
 
@@ -56,12 +67,13 @@ def attention_varlen(
     op, k_starts = "attention_varlen", q_starts if k_starts is None else k_starts
     require(op, "q", q, HALVES, (None,) * 3)
     _require_keys(op, q, k, v, (None, None, q.shape[2]))
-    _require_options(op, causal, window, scale, softcap)
     require(op, "q_starts", q_starts, ("int32",), (None,))
     require(op, "k_starts", k_starts, ("int32",), q_starts.shape)
     if q_starts.shape[0] == 0:
         raise ArgumentError(f"{op}: `q_starts` needs one entry more than there are sequences, but is empty")
-    options = ("bshd", bool(causal), window, scale, softcap, longest)
+    require_alike(op, q, q_starts=q_starts, k_starts=k_starts)
+    longest = None if longest is None else integer(op, "longest", longest, least=0)
+    options = ("bshd", *_checked_options(op, causal, window, scale, softcap), longest)
     return run("attention", q[None], k[None], v[None], q_starts, k_starts, wants_gradient(q, k, v), *options)[0][0]
 
 
@@ -81,9 +93,10 @@ def attention_decode(
     op = "attention_decode"
     require(op, "q", q, HALVES, (None,) * 3)
     _require_keys(op, q, k, v, (q.shape[0], None, None, q.shape[2]))
-    _require_options(op, False, None, scale, softcap)
+    scale, softcap = _checked_options(op, False, None, scale, softcap)[2:]
     if lengths is not None:
         require(op, "lengths", lengths, ("int32",), q.shape[:1])
+    require_alike(op, q, lengths=lengths)
     refuse_gradient(op, q, k, v)
     layout = _layout(k)
     return run(op, q, _ordered(k, layout), _ordered(v, layout), lengths, layout, scale, softcap)
@@ -101,15 +114,21 @@ def _ordered(array: Array, layout: str) -> Array:
 def _require_keys(op: str, q: Array, k: Array, v: Array, shape: tuple[int | None, ...]) -> None:
     require(op, "k", k, (dtype_of(q),), shape)
     require(op, "v", v, (dtype_of(q),), k.shape)
+    require_alike(op, q, k=k, v=v)
     if not 0 < k.shape[1] <= q.shape[1] or q.shape[1] % k.shape[1]:
         raise ArgumentError(f"{op}: {q.shape[1]} query heads cannot share {k.shape[1]} key heads evenly")
     if not 0 < q.shape[-1] <= _LARGEST_DIM:
         raise ArgumentError(f"{op}: a head must have 1 to {_LARGEST_DIM} elements, but has {q.shape[-1]}")
 
 
-def _require_options(op: str, causal: bool, window: int | None, scale: float | None, softcap: float | None) -> None:
-    for name, value in (("window", window), ("scale", scale), ("softcap", softcap)):
-        if value is not None and not value > 0:
-            raise ArgumentError(f"{op}: `{name}` must be above zero, but is {value}")
+def _checked_options(op: str, causal: bool, window: Any, scale: Any, softcap: Any) -> tuple[Any, ...]:
+    if not isinstance(causal, bool) and getattr(causal, "ndim", 0):
+        raise ArgumentError(f"{op}: `causal` must be True or False, and cannot be a mask")
     if window is not None and not causal:
         raise ArgumentError(f"{op}: a `window` needs `causal=True`")
+    return (
+        bool(causal),
+        None if window is None else integer(op, "window", window, least=1),
+        None if scale is None else positive(op, "scale", scale),
+        None if softcap is None else positive(op, "softcap", softcap),
+    )

@@ -5,7 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.diagnostics import ArgumentError
-from tilewright.ops._arrays import FLOATS, Array, dtype_of, is_array, is_torch, refuse_gradient, require, require_axis
+from tilewright.ops._arrays import (
+    FLOATS,
+    Array,
+    dtype_of,
+    is_array,
+    is_torch,
+    refuse_gradient,
+    require,
+    require_alike,
+    strides_of,
+)
+from tilewright.ops._options import axis_of, plain
 from tilewright.ops._route import run
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
@@ -36,12 +47,14 @@ def scatter_elements(
     update: Any = updates
     if is_array(update) and update.ndim:
         require(op, "updates", update, (dtype_of(data),), indices.shape)
+        require_alike(op, data, updates=update)
         number = None
     else:
         update, number = None, _number(update, dtype_of(data))
     arguments = (data, indices, update, number, axis, reduction)
     if not in_place:
         return run("scatter", *arguments)
+    _require_writable(op, data)
     run("scatter_in_place", *arguments)
     if is_torch(data):
         import torch
@@ -61,19 +74,28 @@ def gather_elements(data: Array, indices: Array, axis: int = 0) -> Array:
 
 
 def _number(update: Any, dtype: str) -> float:
-    number: Any = update.item() if hasattr(update, "item") else update
-    if not isinstance(number, int | float):
-        raise ArgumentError(f"scatter_elements: `updates` must be an array or a number, not a {type(update).__name__}")
+    number = plain("scatter_elements", "updates", update, "an array or a number")
     if "float" in dtype:
         return float(number)
-    if number % 1 != 0:
+    if isinstance(number, float) and not number.is_integer():
         raise ArgumentError(f"scatter_elements: `updates` is {number}, which {dtype} cannot hold")
-    return bool(number) if dtype == "bool" else int(number)
+    return bool(number) if dtype == "bool" else int(number) if isinstance(number, float) else number
+
+
+def _require_writable(op: str, data: Array) -> None:
+    if not is_torch(data) and not getattr(data.flags, "writeable", True):
+        raise ArgumentError(f"{op}: `data` is read-only, so it cannot be changed in place")
+    for extent, stride in zip(data.shape, strides_of(data)):
+        if stride == 0 and extent > 1 and 0 not in data.shape:
+            raise ArgumentError(
+                f"{op}: `data` is expanded, so its elements share memory and cannot be changed in place"
+            )
 
 
 def _require_indices(op: str, data: Array, indices: Array, axis: int) -> int:
-    axis = require_axis(op, axis, data)
+    axis = axis_of(op, axis, data)
     require(op, "indices", indices, ("int32", "int64"), (None,) * data.ndim)
+    require_alike(op, data, indices=indices)
     for other in range(data.ndim):
         if other != axis and indices.shape[other] > data.shape[other]:
             shapes = f"{tuple(indices.shape)} against {tuple(data.shape)}"

@@ -10,7 +10,16 @@ from typing import Any
 from tilewright.diagnostics import ArgumentError
 from tilewright.ir.dtypes import DTYPES
 from tilewright.ops import _tiles
-from tilewright.ops._arrays import Array, contiguous, dtype_of, empty, gpu_of, is_contiguous, optional_dtype
+from tilewright.ops._arrays import (
+    Array,
+    contiguous,
+    dtype_of,
+    empty,
+    gpu_of,
+    is_contiguous,
+    optional_dtype,
+    share_memory,
+)
 from tilewright.ops.programs import scatter as indexing
 from tilewright.ops.programs import softmax as softmaxes
 from tilewright.ops.programs.attention import attention as attention_program
@@ -92,6 +101,8 @@ def attention(
     """`options` are layout, causal, window, scale, softcap and longest. The log-sum-exp is empty unless kept."""
     problem: Any = _attention_problem(q, k, q_starts, k_starts, *options)
     out, lse = empty(q), empty(q, problem.row_shape if keep_lse else (0,), "float32")
+    if problem.batch == 0:
+        return out, lse
     tiles = _tiles.attention(_tiles.card_of(q), problem.longest_q, problem.dim)
     kernel = _kernel(attention_program, _loosened(problem), keep_lse, **tiles)
     kernel(*map(contiguous, (q, k, v, out, lse if keep_lse else None, q_starts, k_starts)))
@@ -112,6 +123,8 @@ def attention_backward(
 ) -> tuple[Array, Array, Array]:
     problem = _attention_problem(q, k, q_starts, k_starts, *options)
     gradients = empty(q), empty(k), empty(v)
+    if problem.batch == 0:
+        return gradients
     tiles = _tiles.attention_backward(_tiles.card_of(q), problem.dim, _loosened(problem).needs_mask(128))
     kernel = _kernel(attention_backward_program, _loosened(problem), deterministic, **tiles)
     kernel(*map(contiguous, (q, k, v, out, d_out, lse, *gradients, q_starts, k_starts)))
@@ -194,7 +207,8 @@ def scatter(data: Array, indices: Array, updates: Array, number: Any, axis: int,
 
 
 def scatter_in_place(data: Array, indices: Array, updates: Array, number: Any, axis: int, reduction: str) -> None:
-    if is_contiguous(data):
+    # A kernel must not read what it is writing.
+    if is_contiguous(data) and not any(read is not None and share_memory(data, read) for read in (indices, updates)):
         _scatter(None, indices, updates, number, data, axis, reduction)
     else:
         data[...] = scatter(data, indices, updates, number, axis, reduction)

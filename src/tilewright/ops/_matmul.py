@@ -16,8 +16,10 @@ from tilewright.ops._arrays import (
     is_array,
     refuse_gradient,
     require,
+    require_alike,
     wants_gradient,
 )
+from tilewright.ops._options import plain
 from tilewright.ops._route import run
 from tilewright.ops.programs.gemm import ACTIVATIONS
 
@@ -47,6 +49,7 @@ def matmul(
     n = b.shape[1]
     if bias is not None:
         require("matmul", "bias", bias, FLOATS, (n,))
+    require_alike("matmul", a, b=b, bias=bias)
     if activation is not None and activation not in ACTIVATIONS:
         raise ArgumentError(f"matmul: `activation` must be one of {', '.join(ACTIVATIONS)}, but is {activation!r}")
     out_dtype = dtype_name(out_dtype) if out_dtype is not None else "bfloat16" if dtype in _FP8 else dtype
@@ -69,8 +72,9 @@ def _scale_array(scale: Any, like: Array) -> Array:
         return None
     if not is_array(scale):
         array = empty(like, (1,), "float32")
-        array[:] = float(scale)
+        array[:] = float(plain("matmul", "scale", scale))
         return array
     refuse_gradient("matmul's `scale`", scale)
     require("matmul", "scale", scale, ("float32",), (1,) * scale.ndim)
+    require_alike("matmul", like, scale=scale)
     return scale.reshape(1)
