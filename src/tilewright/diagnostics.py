@@ -55,7 +55,7 @@ class TilewrightError(Exception):
     """Base of every error that Tilewright raises on purpose."""
 
     def __init__(self, message: str, at: Position | None = None, fix: str | None = None) -> None:
-        super().__init__(message)
+        self.args = (message,)  # torch.compile cannot trace super().__init__, and would hide the message
         self.message, self.at, self.fix = message, at, fix
 
     def __str__(self) -> str:

@@ -157,3 +157,44 @@ def test_a_load_that_nobody_waits_for_is_the_programs_fault():
 
     with pytest.raises(ExecutionError, match=r"(?s)TMA.*T.copy\(tile, C\)"):
         SIMULATED[1].run(tilewright.compile(hasty), np.ones(TILE, "f4"), np.ones(TILE, "f4"))
+
+
+@every_mode
+def test_no_barrier_comes_between_roles_that_hand_over_through_a_flag(mode):
+    @T.prim_func
+    def reverse(A: T.Tensor((128,), "int32"), C: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=256):
+            tile, written, tx = T.alloc_shared((128,), "int32"), T.alloc_shared((1,), "int32"), T.get_thread_binding()
+            T.clear(written)
+            T.sync_threads()
+            if tx < 128:
+                while T.atomic_load(written[0], "acquire") < 128:
+                    pass
+                C[tx] = tile[127 - tx]
+            else:
+                tile[tx - 128] = A[tx - 128]
+                T.atomic_add(written[0], 1, "release")
+
+    a = np.arange(128, dtype="i4")
+    mode.run(tilewright.compile(reverse), a, c := np.zeros_like(a))
+    np.testing.assert_array_equal(c, a[::-1])
+
+
+@every_mode
+def test_parts_of_a_block_may_keep_in_step_through_loops_of_different_lengths(mode, numbers):
+    @T.prim_func
+    def halves(Trips: T.Tensor((2,), "int32"), A: T.Tensor((4, 128), "int32"), C: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, total, tx = T.alloc_shared((2, 64), "int32"), T.alloc_var("int32", 0), T.get_thread_binding()
+            half = tx // 64
+            for k in range(Trips[half]):
+                tile[half, tx % 64] = A[k, tx]
+                T.sync_threads(1 + half, 64)
+                total += tile[half, 63 - tx % 64]
+                T.sync_threads(1 + half, 64)
+            tile[half, tx % 64] = total
+            C[tx] = tile[1 - half, tx % 64]
+
+    a = numbers("int32", 4, 128)
+    mode.run(tilewright.compile(halves), np.array([1, 3], "i4"), a, c := np.zeros(128, "i4"))
+    np.testing.assert_array_equal(c, np.r_[a[:3, 64:].sum(0)[::-1], a[0, :64][::-1]])

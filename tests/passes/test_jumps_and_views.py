@@ -116,3 +116,55 @@ def test_an_address_that_is_chosen_at_run_time_is_refused():
 
     with pytest.raises(ProgramError, match=r"(?s)address cannot be chosen at run time.*poke"):
         tilewright.compile(either)
+
+
+@every_mode
+def test_each_iteration_keeps_its_variables_across_a_grid_barrier(mode):
+    @T.prim_func
+    def mirrored(A: Row, B: Row, C: Row):
+        with T.Kernel(1, threads=128):
+            own, bonus = T.alloc_var("int32", 0), T.alloc_var("int32", 7)
+            for i in T.Parallel(256):
+                large = T.alloc_var("int32")
+                own = A[i]
+                if A[i] > 200:
+                    large, bonus = 1000, 0
+                B[i] = own
+                T.sync_grid()
+                C[i] = own + B[255 - i] + large + bonus
+
+    a = np.arange(256, dtype="i4")
+    mode.run(tilewright.compile(mirrored), a, np.zeros_like(a), c := np.zeros_like(a))
+    np.testing.assert_array_equal(c, 255 + np.where(a > 200, 1000, 7))
+
+
+def test_a_viewed_array_is_refused_across_a_grid_barrier():
+    @T.prim_func
+    def viewed(A: Row, C: Row):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(256):
+                kept = T.alloc_local((4,), "int32")
+                kept[3] = A[i]
+                T.sync_grid()
+                C[i] = T.reshape(kept, (2, 2))[1, 1]
+
+    with pytest.raises(ProgramError, match=r"kept is .* through a view, and cannot be kept for each iteration"):
+        tilewright.compile(viewed)
+
+
+@every_mode
+def test_some_threads_may_skip_a_store_to_an_accumulator(mode):
+    @T.prim_func
+    def marked(A: T.Tensor(TILE, "float16"), C: T.Tensor(TILE, "float32")):
+        with T.Kernel(1, threads=128):
+            a, acc, tx = T.alloc_shared(TILE, "float16"), T.alloc_fragment(TILE, "float32"), T.get_thread_binding()
+            T.copy(A, a)
+            for k in range(3):
+                T.gemm(a, a, acc, clear_accum=k == 0)
+                if tx >= 64:
+                    continue
+                acc[tx, 5] += 1
+            T.copy(acc, C)
+
+    mode.run(tilewright.compile(marked), np.ones(TILE, "f2"), c := np.zeros(TILE, "f4"))
+    assert (c == 192 + 3 * (np.arange(64) == 5)).all()

@@ -1,6 +1,7 @@
 """Loads and stores keep their meaning when they are widened, guarded, staged or packed."""
 
 import numpy as np
+import pytest
 
 import tilewright
 import tilewright.language as T
@@ -66,3 +67,37 @@ def test_many_threads_may_store_one_value_to_a_four_bit_element(mode):
 
     mode.run(tilewright.compile(flags), np.zeros(64, "i4"), b := np.zeros(8, "i4"))
     assert b.tolist() == [0, 3, 0, 0, 1, 0, 0, 0]
+
+
+@every_mode
+def test_an_element_that_is_loaded_and_then_masked_stays_masked(mode, numbers):
+    @T.prim_func
+    def lower(A: T.Tensor((4, 32, 33), "float32"), C: T.Tensor((4, 32, 33), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((32, 33), "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                for i, j in T.Parallel(32, 33):
+                    tile[i, j] = A[k, i, j]
+                    if j > i:
+                        tile[i, j] = 0
+                T.copy(tile, C[k, :, :])
+
+    a = numbers("float32", 4, 32, 33)
+    mode.run(tilewright.compile(lower), a, c := np.zeros_like(a))
+    np.testing.assert_array_equal(c, np.tril(a))
+
+
+@every_mode
+@pytest.mark.parametrize("factor, dtype", [(1103515245, "i4"), (6364136223846793005, "i8")])
+def test_an_index_that_is_a_hash_wraps(mode, factor, dtype):
+    def hashed(x):
+        return (((x * factor + 1) * factor + 1) * factor + 1) % 1000
+
+    @T.prim_func
+    def scattered(A: T.Tensor((1000,), "int32"), C: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(128):
+                C[i] = A[hashed(i)]
+
+    mode.run(tilewright.compile(scattered), np.arange(1000, dtype="i4"), c := np.zeros(128, "i4"))
+    np.testing.assert_array_equal(c, hashed(np.arange(128, dtype=dtype)))

@@ -7,9 +7,12 @@ import tilewright
 import tilewright.language as T
 from tests.support.modes import ON_GPU, SIMULATED, every_mode, modes
 from tests.support.remarks import lowered, said
+from tilewright.ir.arithmetic import substitute
+from tilewright.ir.expr import Const
 from tilewright.ir.traverse import walk
 from tilewright.isa.moves import AsyncCopy, AsyncWait
 from tilewright.isa.tensor_core import Wgmma
+from tilewright.isa.tma import TensorLoad
 
 M, N, K, TILE = 200, 64, 96, 64
 on_hopper = modes(SIMULATED[1], ON_GPU[0])
@@ -148,3 +151,29 @@ def test_the_guard_of_a_store_also_guards_its_value(mode, numbers):
     mode.run(tilewright.compile(weighted), a, weights, c := np.zeros_like(weights))
     tiles = np.split(np.pad(a.astype("f4"), ((0, 28), (0, 0))), 2)
     np.testing.assert_array_equal(c, np.concatenate([tile @ tile.T for tile in tiles])[:100] * weights)
+
+
+def test_tma_reaches_no_tensor_that_is_longer_than_it_can_count():
+    rows, length = T.dynamic("rows, length", dtype="int64")
+
+    @T.prim_func
+    def biased(
+        A: T.Tensor((rows, 64), "float16"), Bias: T.Tensor((length,), "float16"), C: T.Tensor((64, 64), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            a, bias = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64,), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(rows, 64), num_stages=2):
+                T.copy(A[k * 64, 0], a)
+                T.copy(Bias[k * 64], bias)
+                T.gemm(a, a, acc, transpose_A=True)
+                for i, j in T.Parallel(64, 64):
+                    acc[i, j] += bias[j]
+            T.copy(acc, C)
+
+    kernel = tilewright.compile(biased)
+    assert "Bias may be longer than TMA can count" in said(kernel)
+    (load,) = (stmt for stmt in walk(lowered(kernel).body) if isinstance(stmt, TensorLoad))
+    (size,) = (height := load.tensor_map.extents[1]).variables
+    assert [substitute(height, {size: Const(n)}).value for n in (2**30, 2**31)] == [2**30, 0]

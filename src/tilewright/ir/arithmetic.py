@@ -166,6 +166,12 @@ def fits(value: Expr, dtype: DType) -> bool:
 
 def as_index(value: Expr) -> Expr:
     """An integer used as an index, extent or bound: its signed 32- and 64-bit arithmetic, done exactly."""
+    exact = _exactly(value)
+    return cast(value, INDEX) if exact is None else exact
+
+
+def _exactly(value: Expr) -> Expr | None:
+    """`None` for a sum or product that holds a hash, which then wraps as a whole."""
     if value.dtype in (INT32, INT64) and isinstance(value, Op):
         name, args = value.name, value.args
         if name == "cast":
@@ -174,11 +180,19 @@ def as_index(value: Expr) -> Expr:
                 return as_index(args[0])
         elif name == "select":
             return select(args[0], as_index(args[1]), as_index(args[2]))
-        elif name in ("add", "sub", "mul", "neg", "floordiv", "floormod", "min", "max"):
+        elif name in ("floordiv", "floormod", "min", "max"):
             return apply(name, *map(as_index, args))
+        elif name in ("add", "sub", "mul", "neg"):
+            parts = [part for part in map(_exactly, args) if part is not None]
+            return None if len(parts) < len(args) or _is_hash(result := apply(name, *parts)) else result
         elif (exact := _bits_as_index(value)) is not None:
-            return exact
+            return None if _is_hash(exact) else exact
     return cast(value, INDEX)
+
+
+def _is_hash(exact: Expr) -> bool:
+    """Whether it outgrows 64 bits by a factor that is no tensor's stride. Such a value is meant to wrap."""
+    return not fits(exact, INT64) and any(abs(scale) > 2**40 for scale in sums.split(exact)[0].values())
 
 
 def _bits_as_index(value: Op) -> Expr | None:

@@ -20,6 +20,7 @@ from tilewright.ir.rings import Produce, Release
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import branch, contains, effects, find, substitute_in, transform, walk
+from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARP
 from tilewright.isa.mbarrier import AsyncArrive, MbarrierArrive, MbarrierInstruction, MbarrierWait
 from tilewright.isa.moves import AsyncCopy, AsyncWait
@@ -148,21 +149,26 @@ class _Placer:
             return (stmt,), _Summary(own, {touch: None for touch in own if touch.root not in targets})
         if stmt.collective or not stmt.blocks:
             return (stmt,), _Summary(own, own)
+        if self._diverges(stmt, team) and contains((stmt,), Barrier):  # parts of the team keep in step by themselves
+            everything = self._all_touches((stmt,), team, by_hand)
+            return (stmt,), _Summary(everything, everything)
         if isinstance(stmt, If):
             return self._branch(stmt, own, team, by_hand)
         assert isinstance(stmt, For | Loop)
         return self._loop(stmt, team, by_hand)
 
-    def _diverges(self, stmt: Stmt) -> bool:
-        """A program that puts collective work or a barrier under a condition vouches for that condition."""
-        vouched = any(inner.collective or isinstance(inner, Barrier | GridBarrier | Role) for inner in walk((stmt,)))
-        return self._uniformity.diverges(stmt) and not vouched
+    def _diverges(self, stmt: Stmt, team: range) -> bool:
+        """A program that puts collective work or the team's barrier under a condition vouches for that condition."""
+        return self._uniformity.diverges(stmt) and not any(
+            s.collective or isinstance(s, Role) or (not isinstance(s, WarpBarrier) and _is_barrier_for(s, team))
+            for s in walk((stmt,))
+        )
 
     def _loop(self, loop: For | Loop, team: range, by_hand: bool) -> _Part:
         everything = self._all_touches(loop.body, team, by_hand)
         if not everything and not contains(loop.body, AsyncWait):
             return (loop,), _Summary({}, {})
-        if self._diverges(loop):
+        if self._diverges(loop, team):
             return (loop,), _Summary(everything, everything)
         parts = list(self._parts(loop.body, team, by_hand))
         jumps = contains(loop.body, Break, Continue)
@@ -177,7 +183,7 @@ class _Placer:
         return (replace(loop, body=body),), _Summary(summary.exposed, pending, summary.separates and runs)
 
     def _branch(self, stmt: If, own: Touches, team: range, by_hand: bool) -> _Part:
-        diverges = self._diverges(stmt)
+        diverges = self._diverges(stmt, team)
         (then, first), (otherwise, second) = (self.block(side, team, by_hand) for side in (stmt.then, stmt.otherwise))
         inner = _Summary(
             first.exposed | second.exposed, first.pending | second.pending, first.separates and second.separates
@@ -241,6 +247,10 @@ def _jumps(stmt: Stmt) -> bool:
 
 
 def _signals(stmt: Stmt) -> bool:
+    if isinstance(stmt, Atomic):
+        return stmt.orders_others
+    if isinstance(stmt, Loop):  # it may be spinning until another role changes a flag
+        return any(atomic.operator == "load" for atomic in find(stmt.body, Atomic))
     return isinstance(stmt, MbarrierInstruction | BarrierArrive) or (
         isinstance(stmt, Barrier) and stmt.threads is not None
     )

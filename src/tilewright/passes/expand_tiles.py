@@ -17,10 +17,11 @@ from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
-from tilewright.ir.statements import Block, Break, Continue, For, Stmt, Store
+from tilewright.ir.statements import Block, Break, Continue, For, If, Stmt, Store
 from tilewright.ir.tiles import Copy, Parallel, Reduce, Scan, assign, elementwise, identity, parallel
 from tilewright.ir.traverse import (
     branch,
+    children,
     contains,
     substitute_in,
     transform,
@@ -152,5 +153,17 @@ def expand_remaining_copies(kernel: Kernel, context: Context) -> Kernel:
     return rewrite(kernel, rule)
 
 
+def _most_stores(block: Block) -> int:
+    """On any one path, counting a loop's twice."""
+    return sum(
+        max(_most_stores(stmt.then), _most_stores(stmt.otherwise))
+        if isinstance(stmt, If)
+        else isinstance(stmt, Store) + 2 * _most_stores(children(stmt))
+        for stmt in block
+    )
+
+
 def asynchronously(loop: Parallel) -> Parallel:
+    if _most_stores(loop.body) > 1:  # a copy that lands late would undo the store after it
+        return loop
     return replace(loop, body=transform(loop.body, lambda s: replace(s, may_lag=True) if isinstance(s, Store) else s))

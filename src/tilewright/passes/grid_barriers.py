@@ -12,27 +12,21 @@ from dataclasses import replace
 
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import TRUE, all_of, negate
-from tilewright.ir.buffers import Buffer, Scope, is_static
-from tilewright.ir.expr import Element, Expr, Load, Var
+from tilewright.ir.expr import Expr
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, Break, For, If, Let, Stmt, Store
+from tilewright.ir.statements import Block, Break, For, If, Stmt
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import (
-    bound_by,
     branch,
-    buffers_in,
     contains,
-    effects,
     map_blocks,
-    map_elements,
     renew,
-    substitute_in,
     transform,
 )
 from tilewright.isa.sync import GridBarrier
 from tilewright.passes.context import statements
 from tilewright.passes.continues import without_continue
-from tilewright.passes.liveness import may_jump
+from tilewright.passes.crossing_values import cuts, keep_per_iteration
 from tilewright.passes.rewriting import rewrite
 from tilewright.passes.uniformity import Uniformity
 
@@ -45,7 +39,7 @@ def split_at_grid_barriers(kernel: Kernel) -> Kernel:
         if not isinstance(loop, Parallel) or not contains(loop.body, GridBarrier):
             return None
         plain = transform(loop.body, lambda s: map_blocks(s, without_continue) if isinstance(s, For) else None)
-        return tuple(_split(loop, _keep_per_iteration(loop, without_continue(plain), kernel), TRUE, TRUE))
+        return tuple(_split(loop, keep_per_iteration(loop, without_continue(plain), kernel), TRUE, TRUE))
 
     kernel = rewrite(kernel, rule)
     uniformity = Uniformity(kernel)
@@ -73,67 +67,6 @@ def _not_reached(stmt: Stmt) -> ProgramError:
     )
 
 
-def _cuts(stmt: Stmt) -> bool:
-    """Whether it holds what all iterations must do together: a barrier, or a jump out of a loop around one."""
-    return contains((stmt,), GridBarrier) or may_jump((stmt,))
-
-
-def _crossing_values(block: Block) -> Iterator[Var]:
-    for cut, stmt in enumerate(block):
-        if _cuts(stmt):
-            yield from effects(*block[:cut]).defines & effects(*block[cut:]).uses
-            for name in stmt.blocks:
-                yield from _crossing_values(getattr(stmt, name))
-
-
-def _keep_per_iteration(loop: Parallel, body: Block, kernel: Kernel) -> Block:
-    """The body, with the values and variables that cross a barrier kept in fragments, one element an iteration."""
-    values = set(_crossing_values(body))
-    elsewhere = effects(*rewrite(kernel, lambda stmt, _: () if stmt is loop else None).body).buffers
-    variables = [b for b in buffers_in(body) if b.scope is Scope.LOCAL and b not in elsewhere]
-    if not values and not variables:
-        return body
-    if not is_static(loop.extents):
-        raise ProgramError(
-            "a value crosses T.sync_grid() inside a parallel loop whose extent is not a constant",
-            loop.at,
-            fix="store the value in a tensor before the barrier, and load it again afterwards",
-        )
-
-    def fragment(symbol: Var | Buffer, shape: tuple[Expr, ...] = ()) -> Buffer:
-        return Buffer(symbol.name, (*loop.extents, *shape), symbol.dtype, Scope.FRAGMENT, at=loop.at)
-
-    homes = {var: fragment(var).load(*loop.vars) for var in sorted(values, key=lambda var: var.order)}
-    arrays = {buffer: fragment(buffer, buffer.shape) for buffer in variables}
-
-    def save(block: Block) -> Iterator[Stmt]:
-        for position, stmt in enumerate(block):
-            yield replace(stmt, **{name: tuple(save(getattr(stmt, name))) for name in stmt.blocks})  # type: ignore[arg-type]
-            if kept := {var: homes[var] for var in bound_by(stmt) if var in homes}:
-                yield from (Store(home, var, at=stmt.at) for var, home in kept.items())
-                yield from save(_reading(block[position + 1 :], kept))
-                return
-
-    def move(element: Element) -> Expr:
-        return type(element)(arrays[element.buffer], (*loop.vars, *element.args))
-
-    return map_elements(save(body), arrays, move)
-
-
-def _reading(block: Block, homes: dict[Var, Load]) -> Block:
-    """The statements, with each reading the saved values anew: a loop's extent may not load them itself."""
-    result: list[Stmt] = []
-    for stmt in block:
-        needed = {var: home for var, home in homes.items() if var in effects(stmt).uses}
-        if isinstance(stmt, For) and not contains((stmt,), GridBarrier):
-            copies = {var: Var.like(var.name, var) for var in needed}
-            result += (Let(copies[var], home, at=stmt.at) for var, home in needed.items())
-            result += substitute_in((stmt,), copies)
-        else:
-            result += substitute_in((stmt,), needed)
-    return tuple(result)
-
-
 def _split(loop: Parallel, block: Block, condition: Expr, looping: Expr) -> Iterator[Stmt]:
     """`block` for the iterations where `condition` holds. The barriers themselves are for every thread.
 
@@ -141,7 +74,7 @@ def _split(loop: Parallel, block: Block, condition: Expr, looping: Expr) -> Iter
     """
     run: list[Stmt] = []
     for stmt in (*block, None):
-        if stmt is not None and not _cuts(stmt):
+        if stmt is not None and not cuts(stmt):
             run.append(stmt)
             continue
         yield from renew((replace(loop, body=branch(condition, run)),)) if run else ()

@@ -38,7 +38,10 @@ def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
         return type(element)(root, root.indices(element.buffer.offset(element.args)))
 
     def rule(loop: Stmt) -> Stmt | None:
-        if isinstance(loop, For | Loop) and any(buffer.scope is Scope.SHARED for buffer in effects(loop).writes):
+        # A fragment may yet have to pass through shared memory.
+        if isinstance(loop, For | Loop) and any(
+            b.scope in (Scope.SHARED, Scope.FRAGMENT) for b in effects(loop).writes
+        ):
             return map_blocks(loop, without_continue)  # a barrier can follow a branch, but not a jump
         if not isinstance(loop, Parallel):
             return None

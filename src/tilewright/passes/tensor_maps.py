@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 
-from tilewright.ir.arithmetic import ONE, fits, maximum, minimum
+from tilewright.ir.arithmetic import ONE, at_most, fits, maximum, minimum, select
 from tilewright.ir.buffers import Buffer, Region, Scope, constants, is_static, unflatten
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Address, Expr
@@ -20,6 +20,8 @@ from tilewright.passes.rewriting import repeat
 LARGEST_BOX_SIDE = 256
 MOST_BOXES = 64
 BOX_ALIGNMENT_BYTES = 128
+LAST_COORDINATE = 2**31 - 256
+"""A box that starts here still ends within 32 bits."""
 
 
 def obstacle(region: Region, context: Context, stores: bool = False) -> str | None:
@@ -39,8 +41,11 @@ def obstacle(region: Region, context: Context, stores: bool = False) -> str | No
         return f"the rows of {tensor.name} are not a multiple of 16 bytes apart"
     if not context.divides(16, region.origin[-1] * size):
         return f"the tile may start off a 16-byte boundary in {tensor.name}"
-    if any(context.informed(extent).low <= 0 or extent.low > LARGEST_SIZE for extent in tensor.shape):
-        return f"{tensor.name} may be empty, or is too long"
+    if any(context.informed(extent).low <= 0 for extent in tensor.shape):
+        return f"{tensor.name} may be empty"
+    # Only a flat tensor is likely to be that long, so the others' run-time extents are left to `tensor_map`.
+    if any((extent.high if len(tensor.shape) == 1 else extent.low) > LARGEST_SIZE for extent in tensor.shape):
+        return f"{tensor.name} may be longer than TMA can count"
     if stores and not context.divides(16, tensor.shape[-1] * size):
         return f"the rows of {tensor.name} may end inside a 16-byte chunk, which TMA would overwrite whole"
     return None
@@ -50,12 +55,14 @@ def tensor_map(tensor: Buffer, box: Mapping[int, int], swizzle_bytes: int) -> Te
     """`box` gives the extents that are not 1, by dimension."""
     strides = tuple(stride * tensor.dtype.bytes for stride in reversed(tensor.strides[:-1]))
     sides = tuple(box.get(axis, 1) for axis in reversed(range(len(tensor.shape))))
-    return TensorMap(tensor, tensor.shape[::-1], strides, sides, swizzle_bytes)
+    # The driver refuses an extent of zero. It would accept one that coordinates cannot reach the end of.
+    extents = (n if n.high <= LARGEST_SIZE else select(at_most(n, LAST_COORDINATE), n, 0) for n in tensor.shape[::-1])
+    return TensorMap(tensor, tuple(extents), strides, sides, swizzle_bytes)
 
 
 def coordinates(indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """Innermost first, and kept from wrapping: what lies far outside the tensor stays outside."""
-    return tuple(i if fits(i, INT32) else maximum(minimum(i, 2**31 - 256), -(2**30)) for i in reversed(indices))
+    return tuple(i if fits(i, INT32) else maximum(minimum(i, LAST_COORDINATE), -(2**30)) for i in reversed(indices))
 
 
 @dataclass(frozen=True)
