@@ -195,3 +195,88 @@ def test_try(refused):
                     x[0] = 1
                 except IndexError:
                     x[0] = 2
+
+
+@pytest.mark.parametrize(
+    ("statement", "fix"),
+    [
+        (lambda x: T.max(x[0], x[1]), "assign it"),
+        (lambda x: x[0] == x[1], "assign it"),
+        (lambda x: T.sync_threads, "call it"),
+        (lambda x: T.Parallel(64), "after `for"),
+        (lambda x: T.ws(0), "after `with`"),
+    ],
+)
+def test_a_statement_that_does_nothing(warned, statement, fix):
+    with warned(f"does nothing.*{fix}"):
+
+        @T.prim_func
+        def kernel(x: Row):
+            with T.Kernel(1):
+                T.atomic_add(x[0], 1, return_prev=True)
+                statement(x)  # here
+
+
+def test_buffers_that_swap_names_in_a_loop(warned):
+    with warned("`source` is a plain name.*leading dimension"):
+
+        @T.prim_func
+        def kernel(x: Row, y: Row):
+            with T.Kernel(1):
+                source = x
+                for _ in range(3):
+                    y[0] = source[1]
+                    source = y  # here
+
+
+def test_a_buffer_in_place_of_its_element(warned, refused):
+    def program(form):
+        @T.prim_func
+        def kernel(x: Row):
+            with T.Kernel(1):
+                flag = T.alloc_local((1,), "int32")
+                if x and form == "true" and flag:  # here
+                    x[0] = 1
+                if form == "equal" and flag == 0:  # here
+                    x[0] = 1
+                if form == "above" and flag > 0:  # here
+                    x[0] = 1
+
+    with warned(r"`flag` is a buffer, so it is always true.*flag\[0\]"):
+        program("true")
+    with warned("never equals a number"):
+        program("equal")
+    with refused(r"cannot be compared with a number.*flag\[0\]"):
+        program("above")
+
+
+def test_an_index_that_is_negative_only_because_there_is_one_block(warned):
+    with warned("always -1, so it counts from the end of `x`"):
+
+        @T.prim_func
+        def kernel(x: Row, y: Row):
+            with T.Kernel(1) as block:
+                y[0] = x[-1] + T.if_then_else(block > 0, x[block - 1], 0)
+                y[1] = x[block - 1]  # here
+
+
+def test_an_unknown_keyword(refused):
+    with refused(r"T.reduce_sum: .*'axis'.*fix: it takes \(buffer, out, dim=-1"):
+
+        @T.prim_func
+        def kernel(x: Matrix, y: Row):
+            with T.Kernel(1):
+                T.reduce_sum(x, y[0:8], axis=1)  # here
+
+
+def test_a_constant_whose_only_annotation_needs_its_value(refused):
+    @tilewright.jit
+    def kernel(x):
+        n = T.const("n")
+        tile = math.gcd(n, 8)  # here
+        x: T.Tensor[[n, tile], T.float32]
+        with T.Kernel(1):
+            T.clear(x)
+
+    with refused("`n` is known only at run time"):
+        kernel.compile(n=8)

@@ -102,7 +102,7 @@ def test_a_block_that_overwrites_what_an_earlier_one_read(warns):
     def kernel(x: Row):
         with T.Kernel(2) as block:
             for i in T.Parallel(32):
-                x[block * 32 + i] = x[block * 32 + i + 1]  # here
+                x[block * 32 + i] = x[32 + i] + 1  # here
 
     warns(r"block 1 writes x\[32\], which block 0 reads", kernel, *rows(1))
 
@@ -297,3 +297,48 @@ def test_quitting_the_debugger_is_no_fault_of_the_interpreter(run, monkeypatch):
     monkeypatch.setattr(sys, "breakpointhook", quit)
     with pytest.raises(bdb.BdbQuit):
         run(kernel, *rows(1))
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_threads_that_store_different_values_to_one_element(run, warns, step):
+    @T.prim_func
+    def kernel(x: Row, y: Row):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            for k in T.serial(4):
+                y[0] = x[tx * step] + k  # here
+
+    if step:
+        warns(r"threads 0 and 63 store different values to y\[0\]", kernel, *rows())
+    else:
+        run(kernel, *rows())
+
+
+def test_iterations_that_store_to_one_element_of_a_fragment(warns):
+    @T.prim_func
+    def kernel(x: Row, y: Row):
+        with T.Kernel(1):
+            sums = T.alloc_fragment((8,), "float32")
+            for i, j in T.Parallel(8, 8):
+                sums[i] = x[i * 8 + j]  # here
+            T.copy(sums, y[0])
+
+    warns(r"store different values to sums\[0\]", kernel, *rows())
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+@pytest.mark.parametrize("distance", [1, 32])
+def test_an_iteration_that_reads_what_another_changes(run, warns, allocate, distance):
+    @T.prim_func
+    def kernel(x: Row, y: Row):
+        with T.Kernel(1):
+            tile = allocate((64,), "float32")
+            T.copy(x, tile)
+            for i in T.Parallel(32):
+                tile[i] += tile[i + distance]  # here
+            T.copy(tile, y)
+
+    if distance == 1:
+        warns(r"one iteration reads tile\[1\], and another changes it", kernel, *rows())
+    else:
+        run(kernel, *rows())

@@ -310,3 +310,71 @@ def test_a_fragment_layout_says_which_thread_runs_what(mode, how):
 
     mode.run(kernel, y := count(16, 8))
     same(y, count(8) * 4 + count(16, 1) // 4)
+
+
+@every_mode
+@pytest.mark.parametrize("rows", [64, 50])
+def test_a_fragment_that_holds_each_threads_own_values_is_a_local_array(mode, rows):
+    @jit
+    def kernel(x: floats(rows, 8), y: floats(rows)):
+        with T.Kernel(1, threads=64):
+            total, doubled = T.alloc_fragment((2,), "float32"), T.alloc_fragment((1,), "float32")
+            T.clear(total)
+            if (tx := T.get_thread_binding()) < rows:
+                for k in T.serial(8):
+                    total[k % 2] += x[tx, k]
+                doubled[0] = total[0] * 2
+                y[tx] = doubled[0] + total[1]
+
+    mode.run(kernel, x := small(rows, 8), y := zeros(rows))
+    same(y, 2 * x[:, ::2].sum(1) + x[:, 1::2].sum(1))
+
+
+@every_mode
+def test_a_fragment_set_in_a_branch_is_seen_by_all_only_if_one_thread_is_named(mode):
+    @jit
+    def kernel(x: ints(64), y: ints(64)):
+        with T.Kernel(1, threads=64):
+            found, tx = T.alloc_fragment((1,), "int32"), T.get_thread_binding()
+            own = T.alloc_fragment((1,), "int32")
+            own[0] = 0
+            if tx == 40:
+                found[0] = x[tx]
+            if x[tx] % 3 == 1:
+                own[0] = 100
+            y[tx] = found[0] + own[0]
+
+    mode.run(kernel, count(64), y := zeros(64, dtype="int32"))
+    same(y, 40 + 100 * (count(64) % 3 == 1))
+
+
+@every_mode
+def test_a_layout_says_which_thread_runs_an_iteration(mode):
+    @jit
+    def kernel(x: ints(8, 32), owners: ints(128), sums: ints(64)):
+        with T.Kernel(1, threads=64):
+            tx, tile, total = T.get_thread_binding(), T.alloc_fragment((8, 32), "int32"), T.alloc_var("int32")
+            for i in T.Parallel(128, loop_layout=T.Fragment((128,), forward_fn=lambda i: (i // 2, i % 2))):
+                owners[i] = tx
+            T.annotate_layout({tile: T.Fragment((8, 32), forward_fn=lambda i, j: (j // 4 * 8 + i, j % 4))})
+            T.copy(x, tile)
+            for i, j in T.Parallel(8, 32):
+                total += tile[i, j]
+            sums[tx] = total
+
+    mode.run(kernel, x := count(8, 32), owners := zeros(128, dtype="int32"), sums := zeros(64, dtype="int32"))
+    same(owners, count(128) // 2)
+    same(sums, x.reshape(8, 8, 4).sum(2).T.ravel())
+
+
+@every_mode
+def test_an_allocation_without_dimensions_and_a_variable_that_starts_infinite(mode):
+    @jit
+    def kernel(y: floats(1)):
+        with T.Kernel(1):
+            cell = T.alloc_shared((), "float32")
+            cell[()] = T.alloc_var("float32", "-inf", "local.var")
+            y[0] = cell[()]
+
+    mode.run(kernel, y := zeros(1))
+    same(y, -np.inf)

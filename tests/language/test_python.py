@@ -332,3 +332,68 @@ def test_continue_ends_one_iteration_of_any_loop(mode):
 
     mode.run(kernel, y := zeros(3, 200, dtype="int32"))
     same(y, [count(200) * (count(200) % 3 > 0)] * 3)
+
+
+@every_mode
+@pytest.mark.parametrize("bounds", [(0, 5, 1), (1, 9, 3), (7, 0, -2), (4, 4, 1)])
+def test_a_reversed_range_with_run_time_bounds(mode, bounds):
+    @jit
+    def kernel(y: Ints, start: T.int32, stop: T.int32, step: T.int32):
+        with T.Kernel(1, threads=1):
+            for i in reversed(range(start, stop, step)):
+                y[0] = y[0] * 10 + i + 1
+
+    mode.run(kernel, y := zeros(16, dtype="int32"), *bounds)
+    assert y[0] == int("0" + "".join(str(i + 1) for i in reversed(range(*bounds))))
+
+
+@every_mode
+def test_a_power_of_integers_that_fits_is_exact(mode):
+    @jit
+    def kernel(y: Ints):
+        with T.Kernel(1):
+            for i in T.Parallel(16):
+                y[i] = 3 ** (i + 4) // 2 + (i - 8) ** (i % 4)
+
+    mode.run(kernel, y := zeros(16, dtype="int32"))
+    same(y, [3 ** (i + 4) // 2 + (i - 8) ** (i % 4) for i in range(16)])
+
+
+@every_mode
+def test_private_attributes_of_a_class(mode):
+    class Scaler:
+        def __init__(self):
+            self.__gain = 3
+
+        def build(self):
+            @jit
+            def kernel(y: Ints):
+                with T.Kernel(1):
+                    T.fill(y, self.__gain)
+
+            return kernel
+
+    mode.run(Scaler().build(), y := zeros(16, dtype="int32"))
+    same(y, 3)
+
+
+@every_mode
+@pytest.mark.filterwarnings("error")
+def test_constants_are_python_integers_before_the_last_annotation(mode):
+    @jit
+    def kernel(x, y, bias=None, biased=False):
+        n = T.const("n")
+        tile, extra = np.gcd(int(n), 8).item(), 1
+        if n > 64:
+            extra = 2
+        shift = extra + len([*range(n)])
+        x: T.Tensor[[n], T.int32]
+        y: T.Tensor[[n // tile, tile], T.int32]
+        if biased:
+            bias: T.Tensor[[n], T.int32]
+        with T.Kernel(n // tile, threads=tilewright.next_power_of_2(n)) as row:
+            for i in T.Parallel(tile):
+                y[row, i] = x[row * tile + i] + shift
+
+    mode.run(kernel, x := count(20), y := zeros(5, 4, dtype="int32"))
+    same(y.ravel(), x + 21)

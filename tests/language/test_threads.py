@@ -153,3 +153,19 @@ def test_print_shows_real_values(capsys):
 
     kernel(np.array([0.5, 1.25], "float32"))
     assert capsys.readouterr().out == "doubled [block 0, thread 0] 2.5\n[block 0] x[0] = 0.5\n[block 0] x[1] = 1.25\n"
+
+
+@every_mode
+def test_shuffles_take_a_full_mask_first(mode):
+    @jit
+    def kernel(y: ints(4, 32)):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            y[0, lane] = T.shfl_xor(0xFFFFFFFF, lane, 1)
+            y[1, lane] = T.shfl_down(T.uint32(0xFFFFFFFF), lane, 2, 8)
+            y[2, lane] = T.shfl_up(-1, lane, 4)
+            y[3, lane] = T.shfl_sync(0xFFFFFFFF, lane, 31 - lane)
+
+    mode.run(kernel, y := zeros(4, 32, dtype="int32"))
+    lane = count(32)
+    same(y, [lane ^ 1, lane + 2 * (lane % 8 < 6), lane - 4 * (lane >= 4), 31 - lane])

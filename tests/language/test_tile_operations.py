@@ -311,3 +311,34 @@ def test_a_tile_of_one_row_decides_against_a_run_time_slice(mode):
 
     mode.run(kernel, x := small(4, 8), y := zeros(4, 8), 2)
     same(y, x[1] * (count(4, 1) == 2))
+
+
+@every_mode
+@pytest.mark.parametrize("name", ["sum", "min", "absmax"])
+def test_a_reduction_that_clears_on_a_run_time_condition(mode, name):
+    @jit
+    def kernel(x: floats(4, 8, 32), y: floats(8)):
+        with T.Kernel(1):
+            tile, result = T.alloc_fragment((8, 32), "float32"), T.alloc_fragment((8,), "float32")
+            for step in T.serial(4):
+                T.copy(x[step, :, :], tile)
+                T.reduce(tile, result, name, clear=step % 2 == 0)
+            T.copy(result, y)
+
+    x = small(4, 8, 32) * np.float32([9, 9, 2, 1])[:, None, None]
+    mode.run(kernel, x, y := zeros(8))
+    same(y, abs(x[2:]).max((0, 2)) if name == "absmax" else getattr(x[2:], name)((0, 2)))
+
+
+@every_mode
+def test_a_product_of_slices_that_fix_a_middle_dimension(mode):
+    @jit
+    def kernel(x: halves(32, 2, 16), y: floats(32, 32)):
+        with T.Kernel(1):
+            tile, total = T.alloc_shared((32, 2, 16), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.copy(x, tile)
+            T.gemm(tile[:, 0, :], x[:, 1, :], total, transpose_B=True, clear_accum=True)
+            T.copy(total, y)
+
+    mode.run(kernel, x := small(32, 2, 16, dtype="float16"), y := zeros(32, 32))
+    same(y, x[:, 0] @ x[:, 1].T)

@@ -173,6 +173,21 @@ def differs(place: Place, offsets: Any, values: Any) -> Any:
     return meaning.to_bits(place.gather(offsets), place.dtype) != meaning.to_bits(values, place.dtype)
 
 
+def check_clash(lanes: Lanes, place: Place, offsets: Any, mask: Mask, values: Any) -> None:
+    """Looks for threads that gave one element different values, in a store which has just been made."""
+    offsets, values, threads = compress(mask, offsets, values, lanes.threads)
+    if not (lost := differs(place, offsets, values)).any():
+        return
+    # The trips of a serial loop may run at once, so only each thread's last value counts.
+    lost &= ranks((offsets * (int(threads.max()) + 1) + threads)[::-1])[::-1] == 0
+    if lost.any():
+        first = lost.argmax()
+        rivals = f"threads {threads[first]} and {threads[offsets == offsets[first]][-1]}"
+        message = f"race in {lanes.where()}: {rivals} store different values to {place.name_element(offsets[first])}"
+        fix = "every thread runs this statement: give each its own element, let one store, or use an atomic"
+        lanes.run.warn("threads", message, lanes.at, fix)
+
+
 def update(place: Place, offsets: Any, operator: str, values: Any, wants_old: bool = False) -> Any:
     """Combines each of the flat `values` into its element in turn, and returns what each found there."""
     if operator == "load":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,23 +14,25 @@ from tilewright.diagnostics import ExecutionError
 from tilewright.interpreter import elements
 from tilewright.interpreter.dependence import inliner, loads_of, uses_in
 from tilewright.interpreter.machine import Threads
-from tilewright.interpreter.masks import Mask, compress, groups, ranks, settle
+from tilewright.interpreter.masks import Mask, both, compress, groups, ranks, settle
 from tilewright.interpreter.memory import Place
 from tilewright.ir.arithmetic import ZERO, substitute
 from tilewright.ir.buffers import Scope
-from tilewright.ir.expr import Element, Expr, Sum, Var
+from tilewright.ir.expr import Element, Expr, Load, Op, Sum, Var
+from tilewright.ir.program import Kernel
 from tilewright.ir.statements import For, Stmt, Store
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import effects, find, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import Instruction
 from tilewright.isa.escapes import Assert, Breakpoint, Print
+from tilewright.layout import Layout
 
 
 class Schedule:
     """How the iterations of one loop go together."""
 
-    def __init__(self, loop: Parallel) -> None:
+    def __init__(self, loop: Parallel, kernel: Kernel) -> None:
         self._loop, self._inline = loop, inliner(loop.body)
         touched = effects(loop)
         self._outer, self._written = touched.uses, touched.writes
@@ -37,13 +40,23 @@ class Schedule:
             isinstance(stmt, Instruction) and not isinstance(stmt, Atomic | Print | Assert | Breakpoint)
             for stmt in walk(loop.body)
         )
+        on_thread = (
+            self._by_thread or kernel.thread in touched.uses or any(b.scope is Scope.LOCAL for b in touched.reads)
+        )
+        self._layout = _given_layout(loop, kernel) if on_thread else None
+        """Which thread runs which iteration, where the program says so and could tell."""
         self.accumulations: set[Stmt] = set()
         """Stores to fragments that combine their iterations' values themselves."""
         self.may_race: dict[Stmt, bool] = {}
         """Stores to memory that iterations may share, and whether each also reads its element."""
         self._keys: list[Expr | None] = []
         """Offsets on which iterations must take turns; `None` if one is not known before the loop runs."""
+        self.neighbours: dict[Stmt, list[Load]] = {}
+        """For a store, the other elements of its buffer that its value always reads."""
         for root, uses in uses_in(loop.body).items():
+            if uses.reads and root.scope is not Scope.LOCAL:
+                stores = (stmt for stmt, target in uses.writes if isinstance(stmt, Store) and self._is_own(target))
+                self.neighbours |= {stmt: loads for stmt in stores if (loads := self._neighbours(stmt))}
             shared = [(stmt, target) for stmt, target in uses.writes if not self._is_own(target)]
             if not shared or root.scope is Scope.LOCAL:
                 continue
@@ -53,6 +66,8 @@ class Schedule:
                 self.accumulations.add(shared[0][0])
             elif uses.reads:
                 self._keys += dict.fromkeys(self._key(target) for _, target in shared)
+            else:  # under a condition, it usually picks one iteration, and ties do not matter
+                self.may_race |= {stmt: False for stmt, _ in shared if stmt in loop.body}
 
     def _is_own(self, target: Element) -> bool:
         """Whether each iteration plainly names a different element."""
@@ -67,6 +82,12 @@ class Schedule:
 
     def _reads_target(self, store: Store) -> bool:
         return self._inline(store.target) in loads_of(self._inline(store.value))
+
+    def _neighbours(self, store: Store) -> list[Load]:
+        buffer, target = store.target.buffer, self._inline(store.target)
+        loads = (load for load in _always_read(self._inline(store.value)) if load.buffer is buffer)
+        # An index that loads anything may have changed since, or be guarded.
+        return [load for load in loads if load is not target and not any(index.buffers for index in load.args)]
 
     def _key(self, target: Element) -> Expr | None:
         first_trips = {loop.var: ZERO for loop in find(self._loop.body, For)}
@@ -87,6 +108,16 @@ class Schedule:
             values = {var: value[members] if isinstance(value, np.ndarray) else value for var, value in outer.items()}
             return team.fork(values | dict(zip(loop.vars, indices)), team.threads[members], mask)
 
+        if (layout := self._layout) and layout.replicas == 1 and layout.thread_count <= size and not self._keys:
+            if not {layout.team[0], layout.team[-1]} <= set(team.threads):
+                layout = replace(layout, first_thread=int(team.threads[0]))
+            in_team = (team.threads >= layout.team.start) & (team.threads < layout.team.stop)
+            for register in range(layout.register_count):
+                indices = layout.element(team.threads.astype(np.int64), register)
+                runs = np.logical_and.reduce([in_team, *(index < n for index, n in zip(indices, extents))])
+                if runs.any():
+                    yield lanes([np.where(runs, index, 0) for index in indices], np.arange(size), settle(runs))
+            return
         everything = lanes(*_grid(extents, size))
         if not (self._by_thread or self._keys):
             yield everything
@@ -125,6 +156,44 @@ class Schedule:
             )
         fix = "give each iteration its own element, or make the loop over the shared index serial"
         lanes.run.warn("iterations", f"{fact} store different values to {element}", lanes.at, fix)
+
+    def check_reads(self, lanes: Threads, stmt: Stmt, place: Place, offsets: Any, mask: Mask, values: Any) -> None:
+        """Looks for an iteration that has read an element which another is about to change."""
+        changes = elements.differs(place, offsets, values)
+        for load in self.neighbours[stmt]:
+            read, inside = place.first, mask
+            for index, extent, stride in zip(map(lanes.value, load.args), place.shape, place.strides):
+                read, inside = read + index * stride, both(inside, elements.within(index, extent))
+            written, changed = compress(mask, offsets, changes)
+            read, own = compress(inside, read, offsets)
+            if (racing := np.isin(read, written[changed]) & (read != own)).any():
+                element = place.name_element(read[racing.argmax()])
+                message = f"race in a parallel loop, in {lanes.where()}: one iteration reads {element}, and another"
+                fix = "write the results to another buffer, or make the loop serial"
+                lanes.run.warn("iterations", f"{message} changes it", lanes.at, fix)
+
+
+def _given_layout(loop: Parallel, kernel: Kernel) -> Layout | None:
+    """The loop's own layout, or that of an annotated fragment which it walks element by element."""
+    uses = (uses for root, uses in uses_in(loop.body).items() if isinstance(kernel.layouts.get(root), Layout))
+    places = (place for each in uses for _, place in (*each.writes, *each.reads))
+    walked = (place.buffer for place in places if place.args == loop.vars and place.buffer.shape == loop.extents)
+    layouts = (loop.layout, *map(kernel.layouts.get, walked))
+    return next((layout for layout in layouts if isinstance(layout, Layout)), None)
+
+
+def _always_read(value: Expr) -> dict[Load, None]:
+    """The loads that no condition within the expression guards."""
+    found: dict[Load, None] = {}
+    stack, seen = [value], set()
+    while stack:
+        if (expr := stack.pop()) in seen or not expr.buffers:
+            continue
+        seen.add(expr)
+        if isinstance(expr, Load):
+            found[expr] = None
+        stack += expr.args[:1] if isinstance(expr, Op) and expr.name in ("select", "and", "or") else expr.args
+    return found
 
 
 def _simplest(value: Any) -> Any:

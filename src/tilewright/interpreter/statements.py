@@ -58,8 +58,9 @@ def compile_kernel(run: Run, kernel: Kernel, keeps_order: bool) -> Step:
 
 class _Compiler:
     def __init__(self, run: Run, kernel: Kernel, keeps_order: bool) -> None:
-        self._run, self._keeps_order = run, keeps_order
+        self._run, self._kernel, self._keeps_order = run, kernel, keeps_order
         self._inline = inliner(kernel.body)
+        self._checks_threads = run.options.race_check and not kernel.lowered
         self._batches = Batches(run)
         self._numbers = itertools.count(1)
 
@@ -149,6 +150,9 @@ class _Compiler:
             return accumulate
         value = self._function(stmt.value)
         may_race = schedule is not None and stmt in schedule.may_race and self._run.options.race_check
+        reads_others = schedule is not None and stmt in schedule.neighbours and self._run.options.race_check
+        # Lowered code has a watch for this.
+        may_clash = self._checks_threads and not schedule and target.buffer.scope is not Scope.LOCAL
         # Threads in step make a uniform update once. Segments that are not in step must agree to.
         once = self._keeps_order and not schedule and target.buffer.scope is not Scope.LOCAL
         once = once and any(load.buffer.root is target.buffer.root for load in loads_of(self._inline(stmt.value)))
@@ -160,7 +164,11 @@ class _Compiler:
                     return
                 lanes.block.done_once[stmt] = lanes.position()
             values = value(lanes)
+            if reads_others and schedule and mask is not False:
+                schedule.check_reads(lanes, stmt, place, offsets, mask, values)
             elements.store(lanes, place, offsets, mask, values)
+            if may_clash and np.ndim(values) and mask is not False:
+                elements.check_clash(lanes, place, offsets, mask, values)
             if may_race and schedule and mask is not False:
                 schedule.check(lanes, stmt, place, offsets, mask, values)
 
@@ -240,7 +248,7 @@ class _Compiler:
         return run
 
     def _parallel(self, loop: Parallel) -> Step:
-        schedule = Schedule(loop)
+        schedule = Schedule(loop, self._kernel)
         body = self.block(loop.body, _Context(schedule, frozenset(schedule.accumulations)))
 
         def run(team: Threads) -> Iterator[Wait]:

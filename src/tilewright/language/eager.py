@@ -23,9 +23,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-from tilewright.diagnostics import ArgumentError, ProgramError
+from tilewright.diagnostics import ArgumentError, ProgramError, TilewrightError
 from tilewright.ir.buffers import Buffer
 from tilewright.ir.expr import Var
 from tilewright.ir.program import Program
@@ -35,9 +35,9 @@ from tilewright.language.declarations import Pointer, declare, declares_paramete
 from tilewright.language.dependencies import Dependencies, recording
 from tilewright.language.programs import annotation_of, finish, plain_function, plainly_reported, tracing
 from tilewright.language.tensors import Array
-from tilewright.language.tracing.names import Undeclared
+from tilewright.language.tracing.names import Names, Undeclared
 from tilewright.language.tracing.source import definition, surroundings
-from tilewright.language.tracing.statements import Tracer
+from tilewright.language.tracing.statements import Tracer, blaming_user
 
 __all__ = ["Dependencies", "EagerFunction", "Outline", "Source", "Traced", "is_eager", "recording"]
 
@@ -122,6 +122,27 @@ class _Outlined(BaseException):
     """Every parameter has been declared."""
 
 
+class _Outliner(Tracer):
+    """Passes over what needs a constant's value, as `math.gcd(n, 64)` does. The real trace will have the value."""
+
+    def __init__(self, builder: Builder, names: Names) -> None:
+        super().__init__(builder, names)
+        self.skipped: list[TilewrightError] = []
+
+    def block(self, body: Sequence[ast.stmt]) -> None:
+        builder = self.builder
+        for node in body:
+            state = builder.block, builder.file, builder.calls
+            try:
+                with blaming_user(builder):
+                    super().block([node])
+            except TilewrightError as fault:
+                if not builder.symbols:
+                    raise
+                builder.block, builder.file, builder.calls = state
+                self.skipped.append(fault)
+
+
 class EagerFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function: FunctionType = plain_function(function, "jit")
@@ -153,7 +174,7 @@ class EagerFunction:
     def outline(self, static: Mapping[str, Any]) -> Outline:
         """Runs the body with symbols for its constants, just far enough to see every annotation."""
         declared: dict[str, Any] = {}
-        with tracing(self._function, self._around) as tracer, suppress(_Outlined):
+        with tracing(self._function, self._around, _Outliner) as tracer, suppress(_Outlined):
 
             def stop() -> None:
                 raise _Outlined
@@ -166,6 +187,8 @@ class EagerFunction:
             if isinstance(tensor := tensor.buffer if isinstance(tensor, Pointer) else tensor, Buffer):
                 for constant, source in _sources(name, tensor, tracer.builder):
                     found.setdefault(constant, []).append(source)
+        if (skipped := cast(_Outliner, tracer).skipped) and not found.keys() >= {*tracer.builder.symbols.values()}:
+            raise skipped[0]
         return Outline({name: tuple(sources) for name, sources in found.items()})
 
     @plainly_reported

@@ -18,6 +18,7 @@ from tilewright.language.builder import Builder, OpenKernel, collective, current
 from tilewright.language.layouts import apply_annotations
 from tilewright.language.loops import RunTimeLoop
 from tilewright.language.outgrown import with_room
+from tilewright.language.private_fragments import with_private_fragments
 from tilewright.language.scalars import Integer, Scalar, from_extent, from_index, is_scalar, to_index, to_int
 
 MOST_THREADS = 1024
@@ -60,7 +61,8 @@ def Kernel(
     builder.kernel, builder.kernel_count = None, builder.kernel_count + 1
     name = f"{builder.name}_kernel" + (f"_{builder.kernel_count - 1}" if builder.kernel_count > 1 else "")
     text = "\n".join(dict.fromkeys(kernel.prelude))
-    builder.emit(program.Kernel(name, extents, blocks, kernel.threads, thread, body, layouts, text, kernel.band, at=at))
+    launch = program.Kernel(name, extents, blocks, kernel.threads, thread, body, layouts, text, kernel.band, at=at)
+    builder.emit(with_private_fragments(launch))
 
 
 def ClusterKernel(*grid: Integer, threads: Any = 128, cluster_dims: Any = None, prelude: str | None = None) -> Any:

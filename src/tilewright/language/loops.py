@@ -38,7 +38,7 @@ class RunTimeLoop:
     def __iter__(self) -> Iterator[Any]:
         raise error(
             "a run-time loop must be a `for` statement of a kernel or a macro",
-            "decorate the function that holds it with @T.macro",
+            "put it directly after `in`; if a plain function holds it, decorate that with @T.macro",
         )
 
 
@@ -82,7 +82,7 @@ def shared_out(
         yield indices
     if block.body and all(extent.high > 0 for extent in extents):
         loop = _fused(tiles.Parallel(indices, extents, block.body, layout, at=at))
-        for stmt in _serially(loop) if parent.in_parallel and parent.kind != "parallel" else (loop,):
+        for stmt in serially(loop) if parent.in_parallel and parent.kind != "parallel" else (loop,):
             builder.emit(stmt)
 
 
@@ -99,12 +99,13 @@ def _fused(outer: tiles.Parallel) -> tiles.Parallel:
         ):
             body = (*before, *inner.body)
             return tiles.Parallel(outer.vars + inner.vars, outer.extents + inner.extents, body, at=outer.at)
-    parts = (_serially(stmt) if isinstance(stmt, tiles.Parallel) else (stmt,) for stmt in outer.body)
+    parts = (serially(stmt) if isinstance(stmt, tiles.Parallel) else (stmt,) for stmt in outer.body)
     body = tuple(stmt for part in parts for stmt in part)
     return tiles.Parallel(outer.vars, outer.extents, body, outer.layout, at=outer.at)
 
 
-def _serially(loop: tiles.Parallel) -> Block:
+def serially(loop: tiles.Parallel) -> Block:
+    """The loop as each thread runs it in full."""
     body = loop.body
     for var, extent in reversed(list(zip(loop.vars, loop.extents))):
         body = (For(var, extent, body, at=loop.at),)
@@ -126,15 +127,26 @@ def _span(builder: Builder, start: Any, stop: Any, step: Any) -> tuple[Expr, Exp
     return first, stride, trips
 
 
-def _range(start: Any, stop: Any, step: Any, kind: Kind, stages: int = 0, unroll: int = 0) -> RunTimeLoop:
-    @contextmanager
-    def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
-        name = builder.take_name("i")
-        first, stride, trips = _span(builder, start, stop, step)
-        with counted(builder, name, trips, kind, stages, unroll) as var:
-            yield [_between(first + var * stride, start, stop)]
+class _Range(RunTimeLoop):
+    """A loop over the values of a `range`, which `reversed` takes too."""
 
-    return RunTimeLoop(trace)
+    def __init__(self, start: Any, stop: Any, step: Any, kind: Kind, stages: int = 0, unroll: int = 0) -> None:
+        self._backwards = False
+        self._arguments = start, stop, step, kind, stages, unroll
+
+        @contextmanager
+        def trace(builder: Builder) -> Iterator[Sequence[Scalar]]:
+            name = builder.take_name("i")
+            first, stride, trips = _span(builder, start, stop, step)
+            with counted(builder, name, trips, kind, stages, unroll) as var:
+                yield [_between(first + (trips - 1 - var if self._backwards else var) * stride, start, stop)]
+
+        super().__init__(trace)
+
+    def __reversed__(self) -> _Range:
+        other = _Range(*self._arguments)
+        other._backwards = not self._backwards
+        return other
 
 
 def _between(index: Expr, start: Any, stop: Any) -> Scalar:
@@ -145,7 +157,7 @@ def _between(index: Expr, start: Any, stop: Any) -> Scalar:
 
 def serial(start: Integer, stop: Integer | None = None, step: Integer | None = None, *, annotations: Any = None) -> Any:
     """A loop that each thread runs in order, with the arguments of `range`."""
-    return _range(start, stop, step, "serial")
+    return _Range(start, stop, step, "serial")
 
 
 def unroll(
@@ -159,13 +171,13 @@ def unroll(
 ) -> Any:
     """A serial loop that the compiler unrolls, fully or `unroll_factor` times. Its index is still a run-time value."""
     if unroll_factor is None:
-        return _range(start, stop, step, "unrolled")
-    return _range(start, stop, step, "serial", unroll=max(to_int(unroll_factor, "unroll_factor"), 1))
+        return _Range(start, stop, step, "unrolled")
+    return _Range(start, stop, step, "serial", unroll=max(to_int(unroll_factor, "unroll_factor"), 1))
 
 
 def vectorized(start: Integer, stop: Integer | None = None, *, annotations: Any = None) -> Any:
     """A loop of independent iterations on one thread, meant to become wide loads and stores."""
-    return _range(start, stop, None, "vectorized")
+    return _Range(start, stop, None, "vectorized")
 
 
 def Pipelined(
@@ -180,7 +192,7 @@ def Pipelined(
     annotations: Any = None,
 ) -> Any:
     """A serial loop that may load up to `num_stages` tiles ahead. A manual schedule is accepted and not needed."""
-    return _range(start, stop, None, "serial", _stages(num_stages) or (max(stage) + 1 if stage else 0))
+    return _Range(start, stop, None, "serial", _stages(num_stages) or (max(stage) + 1 if stage else 0))
 
 
 def _stages(num_stages: int) -> int:

@@ -65,7 +65,7 @@ def alloc_var(dtype: Any, *args: Any, init: Operand | None = None, scope: str = 
     With `init` it is set each time this statement runs; without, it is zero when the kernel starts.
     """
     builder = current("T.alloc_var")
-    given = [arg for arg in (*args, init) if arg is not None and not isinstance(arg, str)]
+    given = [arg for arg in (*args, init) if arg is not None and not (isinstance(arg, str) and arg in _SCOPES)]
     if len(given) > 1:
         raise error("T.alloc_var takes one initial value")
     name, element = builder.take_name("variable"), dtypes.dtype(dtype)

@@ -39,7 +39,8 @@ _ACCUMULATORS = {
 
 def _matrix(operand: Any, name: str) -> Region:
     region = region_of(operand, f"operand {name} of a product")
-    if not isinstance(operand, Tile) or len(region.extents) < 2 or any(e is not ONE for e in region.extents[:-2]):
+    is_last_two = len(region.extents) >= 2 and all(extent is ONE for extent in region.extents[:-2])
+    if not isinstance(operand, Tile) or not (is_last_two or (name != "C" and len(region.shape) == 2)):
         raise error(
             f"operand {name} of a product must be a matrix, not {describe(region)}",
             "give a two-dimensional tile, or a slice of the last two dimensions such as `tiles[stage, :, :]`",
@@ -48,12 +49,12 @@ def _matrix(operand: Any, name: str) -> Region:
         raise error(f"a product's extents must be known at compile time, but {name} is {describe(region)}")
     if region.buffer.scope is Scope.LOCAL:
         raise error(f"operand {name} of a product cannot be the local array `{region.buffer.name}`", "use a fragment")
-    return region
+    return region if is_last_two else _staged(current(), region, region.shape)
 
 
-def _staged(builder: Builder, region: Region, scope: Scope) -> Region:
-    """A copy of the region in a new buffer."""
-    tile = Buffer(f"{region.buffer.name}_tile", region.extents[-2:], region.buffer.dtype, scope, at=builder.at).whole
+def _staged(builder: Builder, region: Region, shape: tuple[Expr, ...]) -> Region:
+    """A copy of the region in a new shared buffer."""
+    tile = Buffer(f"{region.buffer.name}_tile", shape, region.buffer.dtype, Scope.SHARED, at=builder.at).whole
     move(builder, region, tile)
     return tile
 
@@ -81,7 +82,7 @@ def product(
         raise error(f"policy must be a T.GemmWarpPolicy, not {policy!r}")
     if c.buffer.scope is not Scope.FRAGMENT:
         raise error(f"a product accumulates in a fragment, but {describe(c)} is {c.buffer.scope.value}")
-    a, b = (_staged(builder, side, Scope.SHARED) if side.buffer.scope is Scope.GLOBAL else side for side in (a, b))
+    a, b = (_staged(builder, x, x.extents[-2:]) if x.buffer.scope is Scope.GLOBAL else x for x in (a, b))
     cleared = builder.settle(to_condition(clear), "clear")
     builder.emit(Gemm(a, b, c, bool(flip_a), bool(flip_b), cleared, _POLICIES[policy], asynchronous, at=builder.at))
 

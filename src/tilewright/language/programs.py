@@ -28,11 +28,11 @@ def plain_function(function: Any, decorator: str) -> FunctionType:
 
 
 @contextmanager
-def tracing(function: FunctionType, around: Mapping[str, Any]) -> Iterator[Tracer]:
+def tracing(function: FunctionType, around: Mapping[str, Any], kind: type[Tracer] = Tracer) -> Iterator[Tracer]:
     builder = Builder(function.__name__, function.__code__.co_filename)
     builder.node = definition(function)
     with building(builder), blaming_user(builder):
-        yield Tracer(builder, Names(builder, function, around))
+        yield kind(builder, Names(builder, function, around))
 
 
 def annotation_of(function: FunctionType, name: str, around: Mapping[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr, Load
 from tilewright.ir.statements import Store
 from tilewright.ir.tiles import Combine, Reduce, Reduction, Scan, identity
+from tilewright.language.branches import is_run_time, only_if
 from tilewright.language.builder import Builder, collective, current, error
 from tilewright.language.copies import copy, element_at, fill, move
 from tilewright.language.loops import counted, per_thread
@@ -55,6 +56,10 @@ def _reduce(
         raise error(f"{what} needs integers, not {describe(target)}")
     if not dtype.is_float:
         operator = operator.removesuffix("_nan")  # type: ignore[assignment]
+    if is_run_time(clear):
+        with only_if(current(what), to_condition(clear)):
+            fill(out, 0 if magnitudes else Scalar(identity(operator, dtype)))
+        clear = False
     if Scope.LOCAL in (source.buffer.scope, target.buffer.scope):
         _reduce_alone(current(what), source, target, [*kept, axis], operator, clear, magnitudes)
         return

@@ -310,11 +310,29 @@ def _counts_positions(index: Expr) -> bool:
     return isinstance(index, Var) or any(map(_counts_positions, index.args))
 
 
+def _is_whole(base: Expr, count: Expr) -> bool:
+    """Whether the power is surely an integer that its base's dtype holds."""
+    if not (base.dtype.is_integer and count.dtype.is_integer and count.low >= 0 and count.high < 64):
+        return False
+    return max(-base.low, base.high) ** count.high <= base.dtype.largest
+
+
+def _by_squaring(factor: Scalar, count: Scalar) -> Scalar:
+    one = Const(1, factor._expr.dtype)
+    result: Expr = one
+    for bit in range(int(count._expr.high).bit_length()):
+        chosen = arithmetic.select(to_condition((count >> bit) & 1), factor._read(), one)
+        result, factor = apply("mul", result, chosen), factor * factor
+    return wrap(result)
+
+
 def _power(base: Any, exponent: Any) -> Scalar:
     count = unwrap(exponent)
     if not (isinstance(count, Const) and count.dtype.is_integer and count.value >= 0):
         if type(base) is int and base == 2 and count.dtype.is_integer and count.low >= 0:
             return binary("shl", 1, exponent)
+        if _is_whole(unwrap(base), count):
+            return _by_squaring(Scalar(_arithmetic(unwrap(base))), Scalar(count))
         return wrap(apply("pow", *promote_to_float(base, exponent)))
     factor = Scalar(_arithmetic(unwrap(base)))
     if count.value > 8:

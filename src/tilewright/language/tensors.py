@@ -11,7 +11,7 @@ from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.expr import Const, Expr, Load
 from tilewright.ir.statements import Store
 from tilewright.language import dtypes
-from tilewright.language.builder import active, current, error
+from tilewright.language.builder import active, current, error, here
 from tilewright.language.scalars import Integer, Scalar, convert, from_extent, is_scalar, show, to_index
 
 
@@ -132,6 +132,12 @@ class Tile:
         """The address of the first element, for reading and writing."""
         return self.access_ptr("rw")
 
+    def __bool__(self) -> bool:
+        """True, so that `if bias:` tells a buffer from `None`. With one element on chip, that was hardly meant."""
+        if self._buffer.scope is not Scope.GLOBAL and not self._buffer.arrive_counts and not self._region().shape:
+            warn(f"`{self.name}` is a buffer, so it is always true", here(), f"test its element: `{self.name}[0]`")
+        return True
+
     def __iter__(self) -> NoReturn:
         raise error(f"`{self.name}` cannot be iterated over", "loop over its indices with T.Parallel or T.serial")
 
@@ -141,6 +147,8 @@ class Tile:
         if any(item is ... for item in keys):
             gap = next(position for position, item in enumerate(keys) if item is ...)
             keys[gap : gap + 1] = [slice(None)] * (len(axes) - len(keys) + 1)
+        if not keys and region.extents == (ONE,):  # an allocation of shape () has one element
+            keys = [0]
         if len(keys) == len(region.origin):
             axes = tuple(range(len(keys)))
         elif not region.origin and len(keys) == 1 and to_index(keys[0]) is ZERO:
@@ -158,6 +166,7 @@ class Tile:
                 start, extents[axis] = _bounds(item, region.extents[axis])
                 sliced.append(axis)
             elif (start := to_index(item)).high < 0:
+                _check_from_end(self.name, item, start)
                 start += region.extents[axis]
             origin[axis] = start if origin[axis] is ZERO else origin[axis] + start
         if sliced:
@@ -193,6 +202,14 @@ def _bounds(item: slice, extent: Expr) -> tuple[Expr, Expr]:
     if isinstance(length, Const) and length.value < 0:
         raise error(f"this slice ends {-length.value} before it starts")
     return start, length
+
+
+def _check_from_end(name: str, given: Any, index: Expr) -> None:
+    """`x[block - 1]` reads zero before the start, but with one block it is always negative, and reads the end."""
+    folded = isinstance(given, Scalar) and index.low == index.high
+    if folded and (builder := active()) and builder.options.bounds_warning and not builder.block.in_branch:
+        message = f"this computed index is always {index.low}, so it counts from the end of `{name}`"
+        warn(message, builder.at, "to get the zeros before a tensor's start, put the access under a condition")
 
 
 def _check_reach(buffer: Buffer, indices: Sequence[Expr]) -> None:

@@ -46,26 +46,33 @@ def _shuffle(kind: Any, value: Operand, lane: Integer, width: int, mask: Integer
     return Scalar(result)
 
 
+def _in_either_order(kind: str, value: Any, lane: Any, width: Any, mask: Any) -> Scalar:
+    """CUDA's order, with a full mask first, is told by there being no point in shuffling a constant."""
+    first = unwrap(value)
+    is_mask = isinstance(first, Const) and first.dtype.is_integer and first.value in (ALL_LANES, -1)
+    if is_mask and isinstance(lane, Scalar):
+        return _shuffle(kind, lane, width, WARP if type(mask) is int and mask == ALL_LANES else mask, ALL_LANES)
+    return _shuffle(kind, value, lane, width, mask)
+
+
 def shfl_sync(value: Operand, srcLane: Integer, width: int = WARP, mask: Integer = ALL_LANES) -> Scalar:
     """The `value` of lane `srcLane`, within each group of `width` lanes. A full mask may come first, as in CUDA."""
-    if type(value) is int and value in (ALL_LANES, -1) and isinstance(srcLane, Scalar):
-        return _shuffle("index", srcLane, width, WARP if mask == ALL_LANES else to_int(mask, "a width"), ALL_LANES)
-    return _shuffle("index", value, srcLane, width, mask)
+    return _in_either_order("index", value, srcLane, width, mask)
 
 
 def shfl_xor(value: Operand, delta: Integer, width: int = WARP, mask: Integer = ALL_LANES) -> Scalar:
     """The `value` of the lane whose index is this lane's XOR `delta`."""
-    return _shuffle("xor", value, delta, width, mask)
+    return _in_either_order("xor", value, delta, width, mask)
 
 
 def shfl_down(value: Operand, delta: Integer, width: int = WARP, mask: Integer = ALL_LANES) -> Scalar:
     """The `value` of the lane `delta` above, or the lane's own if there is none."""
-    return _shuffle("down", value, delta, width, mask)
+    return _in_either_order("down", value, delta, width, mask)
 
 
 def shfl_up(value: Operand, delta: Integer, width: int = WARP, mask: Integer = ALL_LANES) -> Scalar:
     """The `value` of the lane `delta` below, or the lane's own if there is none."""
-    return _shuffle("up", value, delta, width, mask)
+    return _in_either_order("up", value, delta, width, mask)
 
 
 def tvm_warp_shuffle(mask: Integer, value: Operand, warp_id: Integer, width: int, warp_size: int = WARP) -> Scalar:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
+from tilewright.diagnostics import ProgramError, warn
 from tilewright.ir.arithmetic import negate
-from tilewright.language import branches
-from tilewright.language.builder import Builder, error
+from tilewright.language import branches, loops
+from tilewright.language.builder import Builder, error, here
 from tilewright.language.dependencies import recorder
 from tilewright.language.scalars import Scalar, binary, is_scalar, to_condition, unwrap, wrap
 from tilewright.language.tensors import Tile, Variable
@@ -82,7 +84,12 @@ def _converting(builtin: Any) -> Callable[..., Any]:
     return call
 
 
+def _range(*bounds: Any) -> Any:
+    return loops.serial(*bounds) if any(map(branches.is_run_time, bounds)) else range(*bounds)
+
+
 _BUILTINS: dict[int, Callable[..., Any]] = {
+    id(range): _range,
     id(min): _folding(min, lambda a, b: binary("min", a, b)),
     id(max): _folding(max, lambda a, b: binary("max", a, b)),
     id(all): _folding(all, branches.And),
@@ -98,6 +105,15 @@ def combined(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any
     if not all(is_scalar(side) or is_vector(side) for side in (left, right)):
         raise error("operators work on single elements, not on whole tiles", "use a T.Parallel loop")
     return each_lane(operation, left, right)
+
+
+def _check_comparison(kind: ast.cmpop, left: Any, right: Any) -> None:
+    tile, other = (left, right) if isinstance(left, Tile) else (right, left)
+    if isinstance(tile, Tile) and is_scalar(other) and not isinstance(kind, ast.Is | ast.IsNot):
+        fix = f"compare an element, such as `{tile.name}[{', '.join('0' * tile.ndim)}]`"
+        if not isinstance(kind, ast.Eq | ast.NotEq):
+            raise error(f"`{tile.name}` is a buffer, so it cannot be compared with a number", fix)
+        warn(f"`{tile.name}` is a buffer, so it never equals a number", here(), fix)
 
 
 def current_value(value: Any) -> Any:
@@ -146,7 +162,7 @@ class Evaluator:
             owner = Scalar(unwrap(owner))
         if dependencies := recorder():
             dependencies.add_attribute(owner, node.attr)
-        return getattr(owner, node.attr)
+        return getattr(owner, self.names.mangled(node.attr))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
         owner, key = self.visit(node.value), self.visit(node.slice)
@@ -219,6 +235,7 @@ class Evaluator:
         def from_link(link: int, left: Any) -> Any:
             right = current_value(self.visit(node.comparators[link]))
             self.builder.node = node
+            _check_comparison(node.ops[link], left, right)
             holds = _COMPARISONS[type(node.ops[link])](left, right)
             if link + 1 == len(node.ops):
                 return holds
@@ -247,7 +264,11 @@ class Evaluator:
             dependencies.add_function(function)
         builder = self.builder
         builder.node, builder.hint = node, hint
-        result = _BUILTINS.get(id(function), function)(*args, **kwargs)
+        try:
+            result = _BUILTINS.get(id(function), function)(*args, **kwargs)
+        except TypeError:
+            _check_arguments(function, args, kwargs)
+            raise
         builder.node, builder.hint = node, ()
         return result
 
@@ -291,6 +312,23 @@ _REFUSED = {
     "Await": "`await`",
     "AsyncFunctionDef": "`async`",
 }
+
+
+def _check_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """If the arguments do not suit a function of the language, says what it takes."""
+    if not isinstance(function, FunctionType) or not function.__module__.startswith("tilewright.language"):
+        return
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as mismatch:
+        bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+        fix = f"it takes ({', '.join(map(str, bare))})"
+        raise WrongArguments(f"T.{function.__name__}: {mismatch}", here(), fix) from None
+
+
+class WrongArguments(ProgramError, TypeError):
+    """It is a `TypeError` too, as Python's own would be."""
 
 
 def _count(items: Sequence[ast.expr]) -> int | None:

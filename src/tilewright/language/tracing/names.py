@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
@@ -43,6 +44,14 @@ class Names:
         self.guards_cells = True
         self.function: FunctionType = outer.function if isinstance(outer, Names) else outer
 
+    def mangled(self, name: str) -> str:
+        """What Python makes of a `__private` name within a class."""
+        if not name.startswith("__") or name.endswith("__"):
+            return name
+        scopes = self.function.__qualname__.split(".")
+        classes = [scope for scope, inner in pairwise(scopes) if "<locals>" not in (scope, inner)]
+        return f"_{classes[-1].lstrip('_')}{name}" if classes else name
+
     def _visible(self, name: str) -> Binding | None:
         """The name's binding. The second side of a branch does not see the first side's."""
         binding = self.bindings.get(name)
@@ -63,12 +72,14 @@ class Names:
     def _check_outlives(self, name: str, binding: Binding) -> None:
         block, before = binding.block, binding.previous
         if _is_run_time(binding.value) and not (isinstance(binding.value, Array) and block.kind == "role"):
+            fix = f"to carry a value out, make `{name} = T.alloc_var(dtype)` before it"
             raise error(
                 f"`{name}` was assigned on line {binding.line}, inside a run-time {_BLOCK_NAMES[block.kind]} "
                 "that has ended",
-                f"to carry a value out, make `{name} = T.alloc_var(dtype)` before it",
+                f"allocate it before that; {_ONE_BUFFER}" if isinstance(binding.value, Tile) else fix,
             )
-        numbers = before and is_scalar(before.value) and is_scalar(binding.value)
+        # While an eager function's constants are symbols, a branch on them only seems to be a run-time one.
+        numbers = before and is_scalar(before.value) and is_scalar(binding.value) and not self.builder.symbols
         if block.kind == "branch" and before and numbers and repr(before.value) != repr(binding.value):
             warn(
                 f"`{name}` is {binding.value!r} here whether or not the run-time branch around line {binding.line} "
@@ -125,10 +136,12 @@ class Names:
         elif is_scalar(value) or isinstance(value, Vector):
             value = by_value(name, value)
             if old:
-                self._check_carried(name, old)
+                self._check_carried(name, old, f"make it a variable: `{name} = T.alloc_var(dtype, init=...)`")
+        elif old and _is_other_buffer(value, old.value):
+            self._check_carried(name, old, _ONE_BUFFER)
         self.bind(name, value)
 
-    def _check_carried(self, name: str, old: Binding) -> None:
+    def _check_carried(self, name: str, old: Binding, fix: str) -> None:
         loop = self.builder.block.loop
         from_before = loop and old.block.is_open and old.block.depth < loop.depth and old.last_read >= loop.opened
         if from_before and not _in_other_side(old.read_in):  # the sides of a branch often reuse a name
@@ -136,10 +149,15 @@ class Names:
                 f"`{name}` is a plain name, so it does not carry a value from one trip of this loop to the next: "
                 f"each trip starts from its value on line {old.line}",
                 self.builder.at,
-                f"make it a variable: `{name} = T.alloc_var(dtype, init=...)`",
+                fix,
             )
 
 
+def _is_other_buffer(new: Any, old: Any) -> bool:
+    return isinstance(new, Tile) and isinstance(old, Tile) and new._buffer.root is not old._buffer.root
+
+
+_ONE_BUFFER = "to alternate between buffers, index one with a leading dimension, as in `tiles[step % 2, i]`"
 _BLOCK_NAMES = {"kernel": "kernel", "role": "T.ws block", "branch": "branch", "loop": "loop", "parallel": "loop"}
 
 

@@ -6,10 +6,11 @@ import ast
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ContextDecorator, ExitStack, contextmanager
+from types import FunctionType
 from typing import Any
 
-from tilewright.diagnostics import ProgramError, TilewrightError
+from tilewright.diagnostics import ProgramError, TilewrightError, warn
 from tilewright.ir.arithmetic import FALSE, TRUE, negate
 from tilewright.ir.expr import Load
 from tilewright.ir.statements import Break, Continue, If, Loop
@@ -71,7 +72,11 @@ class Tracer(Evaluator):
         pass
 
     def _Expr(self, node: ast.Expr) -> None:
-        evaluate(self.visit(node.value))
+        clock = self.builder.clock
+        evaluate(value := self.visit(node.value))
+        if self.builder.clock == clock and (fix := _how_to_use(value)):
+            self.builder.node = node
+            warn("this statement does nothing", self.builder.at, fix)
 
     def assign(self, target: ast.expr, value: Any, afresh: bool = False) -> None:
         if isinstance(target, ast.Name):
@@ -82,7 +87,7 @@ class Tracer(Evaluator):
             self.builder.node = target
             _set_item(owner, key, value)
         elif isinstance(target, ast.Attribute):
-            setattr(self.visit(target.value), target.attr, value)
+            setattr(self.visit(target.value), self.names.mangled(target.attr), value)
         else:
             assert isinstance(target, ast.Tuple | ast.List)
             self.builder.node = target
@@ -114,7 +119,7 @@ class Tracer(Evaluator):
             self.builder.node = target
             old = owner[key]
         elif isinstance(target, ast.Attribute):
-            old = getattr(owner := self.visit(target.value), target.attr)
+            old = getattr(owner := self.visit(target.value), self.names.mangled(target.attr))
         else:
             old = self.visit(target)
         new = updated(old)
@@ -123,7 +128,7 @@ class Tracer(Evaluator):
         elif isinstance(target, ast.Subscript):
             owner[key] = new
         elif isinstance(target, ast.Attribute):
-            setattr(owner, target.attr, new)
+            setattr(owner, self.names.mangled(target.attr), new)
         else:
             self.assign(target, new)
 
@@ -304,6 +309,17 @@ class Tracer(Evaluator):
                 if arg
             ]
         )
+
+
+def _how_to_use(value: Any) -> str | None:
+    """For a value that is pointless as a statement of its own."""
+    if isinstance(value, loops.RunTimeLoop):
+        return "a loop goes after `for ... in`"
+    if branches.is_run_time(value):
+        return "its value is dropped; assign it with `=`"
+    if isinstance(value, FunctionType | InlineFunction):
+        return "call it, with `()`"
+    return "it opens a block after `with`" if isinstance(value, ContextDecorator) else None
 
 
 def _set_item(owner: Any, key: Any, value: Any) -> None:
