@@ -280,3 +280,11 @@ def test_a_constant_whose_only_annotation_needs_its_value(refused):
 
     with refused("`n` is known only at run time"):
         kernel.compile(n=8)
+
+
+def test_an_expanded_loop_may_pass_a_tensors_edge():
+    @T.prim_func
+    def kernel(x: Row, y: Row):
+        with T.Kernel(1, threads=32):
+            for first in (0, 32, 64):
+                y[first + T.get_thread_binding()] = x[first + T.get_thread_binding()]

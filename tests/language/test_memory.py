@@ -378,3 +378,25 @@ def test_an_allocation_without_dimensions_and_a_variable_that_starts_infinite(mo
 
     mode.run(kernel, y := zeros(1))
     same(y, -np.inf)
+
+
+@every_mode
+def test_a_parallel_loop_over_a_local_array_sets_all_of_each_threads(mode):
+    @jit
+    def kernel(x: floats(64, 8), y: floats(64, 8), total: floats(1)):
+        with T.Kernel(1, threads=64):
+            tx, own, parts = T.get_thread_binding(), T.alloc_local((2, 4), "float32"), T.alloc_local((2,), "float32")
+            for i, j in T.Parallel(2, 4):
+                own[i, j] = x[tx, i * 4 + j]
+            for i in T.Parallel(2):
+                parts[i] = 0
+                for j in T.serial(4):
+                    own[i, j] *= 2
+            T.copy(T.reshape(own, (8,)), y[tx, :])
+            for i in T.Parallel(64):  # these iterations share elements, so they are divided as usual
+                parts[i % 2] += x[i, 0]
+            T.atomic_add(total[0], parts[0] + parts[1])
+
+    mode.run(kernel, x := small(64, 8), y := zeros(64, 8), total := zeros(1))
+    same(y, 2 * x)
+    same(total, x[:, 0].sum())

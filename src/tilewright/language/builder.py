@@ -104,6 +104,8 @@ class Builder:
         self.clock = 0
         self.calls = 0
         """How many macro calls are open."""
+        self.expanding = 0
+        """How many loops are being expanded at compile time."""
 
         # Eager functions only.
         self.constants: Mapping[str, int] | None = None

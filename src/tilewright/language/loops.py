@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from tilewright.ir import tiles
 from tilewright.ir.arithmetic import ONE, TRUE, ZERO, cast, ceildiv, less, maximum, minimum, product, select
-from tilewright.ir.buffers import unflatten
+from tilewright.ir.buffers import Scope, unflatten
 from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expr import Expr, Var
-from tilewright.ir.statements import Block, Break, For, Let
-from tilewright.ir.traverse import effects
+from tilewright.ir.statements import Block, Break, For, Let, Store
+from tilewright.ir.traverse import effects, find
 from tilewright.language.branches import only_if
 from tilewright.language.builder import Builder, current, error
 from tilewright.language.scalars import Integer, Scalar, from_index, to_index, to_int, type_of
@@ -82,8 +82,20 @@ def shared_out(
         yield indices
     if block.body and all(extent.high > 0 for extent in extents):
         loop = _fused(tiles.Parallel(indices, extents, block.body, layout, at=at))
-        for stmt in serially(loop) if parent.in_parallel and parent.kind != "parallel" else (loop,):
+        in_full = parent.kind != "parallel" and (parent.in_parallel or (builder.kernel and _fills_local_arrays(loop)))
+        for stmt in serially(loop) if in_full else (loop,):
             builder.emit(stmt)
+
+
+def _fills_local_arrays(loop: tiles.Parallel) -> bool:
+    """Whether iterations only set their own elements of local arrays. Shared out, they would leave each with holes."""
+    touched, trips = effects(loop), product(loop.extents).high
+    if loop.layout or trips < 2 or any(buffer.scope is Scope.FRAGMENT for buffer in touched.reads):
+        return False
+    if not all(buffer.scope is Scope.LOCAL and trips <= product(buffer.shape).high for buffer in touched.writes):
+        return False
+    targets = [store.target for store in find(loop.body, Store)]
+    return bool(targets) and all(var in target.variables for target in targets for var in loop.vars if var.high)
 
 
 def _fused(outer: tiles.Parallel) -> tiles.Parallel:

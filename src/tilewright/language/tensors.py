@@ -217,7 +217,8 @@ def _check_reach(buffer: Buffer, indices: Sequence[Expr]) -> None:
     for axis, (index, extent) in enumerate(zip(indices, buffer.shape)):
         if (index.low >= extent.high > 0 or index.high < 0) and (builder := active()) and not builder.block.in_branch:
             message = f"index {show(index)} is out of bounds for dimension {axis} of {describe(buffer.whole)}"
-            if builder.options.bounds_warning:
+            ragged = builder.expanding and buffer.scope is Scope.GLOBAL  # the line's other trips may be in bounds
+            if builder.options.bounds_warning and not ragged:
                 fix = "such a read gives zero, and such a write is skipped" if buffer.scope is Scope.GLOBAL else None
                 warn(message, builder.at, fix)
 

@@ -154,10 +154,12 @@ class Tracer(Evaluator):
             self.builder.node = node
             raise error("a loop in a kernel cannot have an `else`")
         outer, self.static_loop = self.static_loop, self.builder.block if static else None
+        self.builder.expanding += static
         try:
             yield
         finally:
             self.static_loop = outer
+            self.builder.expanding -= static
 
     def _For(self, node: ast.For) -> None:
         if isinstance(node.iter, ast.Call):
