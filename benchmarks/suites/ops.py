@@ -43,7 +43,9 @@ class Matmul(Gemm):
 class Linear(Gemm):
     """With a bias and GELU, which cuBLASLt fuses too."""
 
-    tolerance = 1e-2  # PyTorch may round the product before it applies GELU
+    def __post_init__(self):
+        super().__post_init__()
+        self.tolerance *= 2  # PyTorch may round the product before it applies GELU
 
     def tensors(self, device):
         t = super().tensors(device)

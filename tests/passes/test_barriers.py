@@ -181,3 +181,20 @@ def test_waiting_on_a_plain_load_is_warned_about():
 
     with pytest.warns(TilewrightWarning, match=r"(?s)waits for flag to change.*T\.atomic_load"):
         lowered(tilewright.compile(spin))
+
+
+@every_mode
+def test_a_variable_that_all_threads_set_alike_may_bound_a_loop_with_barriers(mode):
+    @T.prim_func
+    def reused(X: T.Tensor((128,), "int32"), Out: T.Tensor((128,), "int32"), trips: T.int32):
+        with T.Kernel(1, threads=128):
+            tile, value, tx = T.alloc_shared(128, "int32"), T.alloc_var("int32"), T.get_thread_binding()
+            value = X[tx]
+            Out[tx] = value
+            value = trips
+            for step in T.serial(value):
+                tile[tx] = step + tx
+                Out[tx] += tile[127 - tx]
+
+    mode.run(tilewright.compile(reused), np.zeros(128, "i4"), out := np.zeros(128, "i4"), 2)
+    np.testing.assert_array_equal(out, 2 * (127 - np.arange(128)) + 1)

@@ -176,3 +176,36 @@ def test_a_fragment_of_no_elements_needs_no_writing():
 
     tilewright.compile(empty)(np.zeros(0, "f4"), c := np.ones(1, "f4"))
     assert c[0] == 0
+
+
+@every_mode
+def test_a_loops_own_layout_may_use_only_some_of_the_threads(mode):
+    @T.prim_func
+    def owners(Out: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(128, loop_layout=T.Fragment((128,), forward_fn=lambda i: (i // 4, i % 4))):
+                Out[i] = T.get_thread_binding()
+
+    mode.run(tilewright.compile(owners), out := np.zeros(128, "i4"))
+    np.testing.assert_array_equal(out, np.arange(128) // 4)
+
+
+@every_mode
+def test_one_loop_may_sum_both_rows_and_columns(mode, numbers):
+    @T.prim_func
+    def margins(X: T.Tensor((64, 64), "float32"), Out: T.Tensor((2, 64), "float32")):
+        with T.Kernel(1):
+            rows, columns = T.alloc_fragment(64, "float32"), T.alloc_fragment(64, "float32")
+            T.clear(rows)
+            T.clear(columns)
+            for i, j in T.Parallel(64, 64):
+                value = X[i, j]
+                rows[i] += value
+                columns[j] += value
+            T.copy(rows, Out[0, :])
+            T.copy(columns, Out[1, :])
+
+    kernel, x = tilewright.compile(margins), numbers("float32", 64, 64)
+    assert len(kernel.cubin()) < 100_000  # no one thread has all the iterations
+    mode.run(kernel, x, out := np.zeros((2, 64), "f4"))
+    np.testing.assert_array_equal(out, [x.sum(axis=1), x.sum(axis=0)])

@@ -101,3 +101,17 @@ def test_an_index_that_is_a_hash_wraps(mode, factor, dtype):
 
     mode.run(tilewright.compile(scattered), np.arange(1000, dtype="i4"), c := np.zeros(128, "i4"))
     np.testing.assert_array_equal(c, hashed(np.arange(128, dtype=dtype)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_strided_loop_that_some_threads_skip_is_not_out_of_bounds():
+    @T.prim_func
+    def cleared(Out: T.Tensor((2, 8), "int32")):
+        with T.Kernel(1, threads=64):
+            counts, tx = T.alloc_shared((2, 8), "int32"), T.get_thread_binding()
+            for i in T.serial(tx % 32, 8, 32):
+                counts[tx // 32, i] = 0
+            T.copy(counts, Out)
+
+    tilewright.compile(cleared)(out := np.ones((2, 8), "i4"))
+    assert not out.any()

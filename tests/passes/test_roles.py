@@ -218,3 +218,29 @@ def test_all_threads_take_an_else_together_when_the_uniform_test_fails(mode):
     for choice, want in (0, 1), (1, 11):
         mode.run(tilewright.compile(either), np.array([choice], "i4"), out := np.zeros(256, "i4"))
         assert (out == want).all()
+
+
+def sums_after_leaving(leaves):
+    @T.prim_func
+    def sums(X: T.Tensor((64, 64), "float32"), Out: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, totals = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment(64, "float32")
+            if leaves(T.get_thread_binding(), X):
+                T.thread_return()
+            T.copy(X, tile)
+            T.reduce_sum(tile, totals)
+            T.copy(totals, Out)
+
+    return tilewright.compile(sums)
+
+
+@every_mode
+@pytest.mark.filterwarnings("error")
+def test_the_threads_that_stay_do_the_tile_work(mode):
+    mode.run(sums_after_leaving(lambda tx, x: tx >= 64), np.ones((64, 64), "f4"), out := np.zeros(64, "f4"))
+    assert (out == 64).all()
+
+
+def test_tile_work_after_unknown_threads_have_left_is_warned_of():
+    with pytest.warns(match="some may have left through T.thread_return"):
+        sums_after_leaving(lambda tx, x: x[0, tx % 64] < 0)

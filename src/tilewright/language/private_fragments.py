@@ -57,7 +57,8 @@ def _find_private(kernel: Kernel) -> Buffer | None:
         readers = {stmt for stmt in walk(kernel.body) if fragment in own_effects(stmt).reads}
         differs = shared = False
         for store, branches in stores:
-            splits = [branch for branch in branches if uniformity.diverges(branch)]
+            # A branch with tile work in it is a role, whose fragments the other threads see too.
+            splits = [b for b in branches if uniformity.diverges(b) and not any(s.collective for s in walk((b,)))]
             one_place = not uniformity.varies(*store.target.args)
             if store.target.buffer is fragment:
                 shared |= not one_place

@@ -223,7 +223,7 @@ class _Inference:
             fragments = (buffer for buffer in buffers_in(loop.body) if buffer.scope is Scope.FRAGMENT)
             conflicts = [buffer for buffer in fragments if not only_contributes(loop, buffer)]
             if not conflicts:
-                fits = loop.layout is not None and loop.layout.team == self._teams[loop]
+                fits = loop.layout is not None and encloses(self._teams[loop], loop.layout.team)
                 return (loop if fits else replace(loop, layout=None),)
         mirrors = {b: replace(b, name=f"{b.name}_shared", scope=Scope.SHARED, reduction=None) for b in conflicts}
         for buffer in conflicts:

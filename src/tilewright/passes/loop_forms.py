@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import combinations
 
 from tilewright.ir.arithmetic import ONE, all_of, less
 from tilewright.ir.buffers import Buffer, Scope, is_static
 from tilewright.ir.expr import Element, Expr, Op, Var
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, For, If, Loop, Stmt, Store
+from tilewright.ir.statements import Block, For, If, Let, Loop, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import (
@@ -20,6 +21,7 @@ from tilewright.ir.traverse import (
     find,
     map_blocks,
     map_elements,
+    renew,
     substitute_in,
     transform,
 )
@@ -56,7 +58,25 @@ def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
         return _with_constant_extents(with_serial_sums(loop, fragments, only_unknown=True))
 
     body = map_elements(kernel.body, views, through_base) if views else kernel.body
-    return replace(kernel, body=transform(body, rule))
+    return replace(kernel, body=transform(transform(body, _apart), rule))
+
+
+def _apart(loop: Stmt) -> Block | None:
+    """Sums along all of a loop's axes would leave it to one thread, so independent ones get a loop each."""
+    if not isinstance(loop, Parallel) or not all(isinstance(stmt, Let | Store) for stmt in loop.body):
+        return None
+    names, stores = find(loop.body, Let), find(loop.body, Store)
+    sums = (s.target for s in stores if s.target.buffer.scope is Scope.FRAGMENT and s.target.buffer in s.value.buffers)
+    summed = [
+        axes for target in sums if (axes := set(loop.vars) - _behind(target, loop)) and not target.buffer.reduction
+    ]
+    if any(axes == set(loop.vars) for axes in summed) or set[Var]().union(*summed) != set(loop.vars) or not summed:
+        return None
+    if any(effects(a).conflicts_with(effects(b)) for a, b in combinations(stores, 2)):
+        return None
+    if effects(*names).reads & effects(*stores).writes:
+        return None
+    return tuple(part for store in stores for part in renew((replace(loop, body=(*names, store)),)))
 
 
 def with_serial_sums(loop: Parallel, fragments: Collection[Buffer], only_unknown: bool = False) -> Parallel:

@@ -83,7 +83,8 @@ class _Reader:
             extents = (stmt.extent,) if isinstance(stmt, For) else stmt.extents
             if not contains(stmt.body, Break):
                 self._counters.update(_counted(bound_by(stmt), extents))
-            alike = all(extent.low > 0 or not extent.variables & self._sources.keys() for extent in extents)
+            own = {self._kernel.thread, *self._sources}
+            alike = all(extent.low > 0 or own.isdisjoint(extent.variables) for extent in extents)
             loop = stmt if isinstance(stmt, Parallel) else place.loop
             self.block(stmt.body, _Place(place.certain and alike and all(e.high > 0 for e in extents), loop))
         else:

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tilewright.diagnostics import ProgramError
+from tilewright.diagnostics import ProgramError, warn
 from tilewright.ir.arithmetic import FALSE, TRUE, all_of, as_index, cast, nodes, rewriter, with_args
 from tilewright.ir.buffers import Scope
 from tilewright.ir.dtypes import INDEX
@@ -23,15 +23,31 @@ from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop,
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import branch, contains, effects, map_blocks, renew, walk
 from tilewright.isa.base import WARP, Instruction
-from tilewright.isa.sync import SetRegisters
+from tilewright.isa.sync import SetRegisters, ThreadExit
 from tilewright.isa.warp import Shuffle
 from tilewright.passes.conditions import conjuncts
+from tilewright.passes.context import statements
 from tilewright.passes.enumeration import tables
 from tilewright.passes.uniformity import Uniformity
 
 
 def find_roles(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=tuple(_Finder(kernel).visit(kernel.body, range(kernel.threads))))
+    kernel = replace(kernel, body=tuple(_Finder(kernel).visit(kernel.body, range(kernel.threads))))
+    if contains(kernel.body, ThreadExit):
+        _warn_of_missing_threads(kernel)
+    return kernel
+
+
+def _warn_of_missing_threads(kernel: Kernel) -> None:
+    uniformity, depleted = Uniformity(kernel), list[range]()
+    for stmt, team in statements(kernel):
+        if stmt.collective and any(team.start < gone.stop and gone.start < team.stop for gone in depleted):
+            message = "this work is divided among threads of which some may have left through T.thread_return()"
+            warn(message, stmt.at, "put those threads' own statements under an `if`, so that they stay for it")
+            return
+        if isinstance(stmt, ThreadExit) or (contains((stmt,), ThreadExit) and uniformity.diverges(stmt)):
+            whole_block = isinstance(stmt, ThreadExit) and len(team) == kernel.threads
+            depleted += [] if whole_block else [team]
 
 
 def _needs_team(block: Block) -> bool:
@@ -68,8 +84,11 @@ class _Finder:
         """Variables that are functions of the thread index alone."""
 
     def visit(self, block: Block, team: range) -> Iterable[Stmt]:
-        for stmt in block:
+        for position, stmt in enumerate(block):
             self._learn(stmt)
+            if isinstance(stmt, If) and (staying := self._after_exit(stmt, block[position + 1 :], team)) is not None:
+                yield from staying
+                return
             if isinstance(stmt, Role):
                 threads = range(max(team.start, stmt.threads.start), min(team.stop, stmt.threads.stop))
                 yield from self._role(stmt, stmt.body, threads, team)
@@ -82,6 +101,15 @@ class _Finder:
                 stmt = map_blocks(stmt, lambda body: self.visit(body, team))
                 self._divergent -= diverges
                 yield stmt
+
+    def _after_exit(self, stmt: If, rest: Block, team: range) -> Block | None:
+        """Where a range of threads leaves the kernel, the collective work that follows is a role of the others."""
+        leaves = stmt.then and isinstance(stmt.then[-1], ThreadExit) and len(conjuncts(stmt.condition)) == 1
+        if not leaves or not any(inner.collective for inner in walk(rest)):
+            return None
+        if self._resolved(stmt.condition).variables != {self._thread} or stmt.condition.buffers:
+            return None
+        return self._split(replace(stmt, otherwise=stmt.otherwise + rest), team)
 
     def _as_roles(self, stmt: If, team: range) -> Block | None:
         if _needs_team((stmt,)):

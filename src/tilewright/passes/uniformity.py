@@ -37,8 +37,13 @@ class Uniformity:
         return stmt in self._varying or (isinstance(stmt, For) and self.varies(stmt.extent))
 
     def _visit(self, block: Block, divergent: bool, loop: Stmt | None, split_in_loop: bool) -> None:
+        agreed: frozenset[Buffer] = frozenset()  # variables that all threads have just set alike
         for stmt in block:
-            own = isinstance(stmt, Parallel) or self.varies(*expressions(stmt))
+            inputs = (expr.variables | (expr.roots - agreed) for expr in expressions(stmt))
+            own = isinstance(stmt, Parallel) or not all(map(self._varying.isdisjoint, inputs))
+            agreed -= effects(stmt).writes
+            if isinstance(stmt, Store) and not (stmt.target.buffer.root.shape or divergent or self.varies(stmt.value)):
+                agreed |= {stmt.target.buffer.root}
             if isinstance(stmt, Break | Continue) and split_in_loop and loop is not None:
                 self._varying.add(loop)
             if own or not isinstance(stmt, Let | For):
