@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tilewright
 import tilewright.language as T
 from tests.language.arrays import count, floats, ints, same, small, zeros
 from tests.support.modes import ON_GPU, SIMULATED, every_mode, modes
@@ -400,3 +401,48 @@ def test_a_parallel_loop_over_a_local_array_sets_all_of_each_threads(mode):
     mode.run(kernel, x := small(64, 8), y := zeros(64, 8), total := zeros(1))
     same(y, 2 * x)
     same(total, x[:, 0].sum())
+
+
+@every_mode
+def test_a_threads_own_copy_may_overlap_itself(mode):
+    @jit
+    def kernel(y: ints(2, 32, 8)):
+        with T.Kernel(1, threads=32):
+            own, tx = T.alloc_local(8, "int32"), T.get_thread_binding()
+            for i in T.serial(8):
+                own[i] = i
+            T.copy(own[0:7], own[1:8])
+            T.copy(own, y[0, tx, :])
+        for row in T.Parallel(32):
+            T.copy(y[1, row, 0:7], y[1, row, 1:8])
+
+    mode.run(kernel, y := np.tile(np.arange(8, dtype="i4"), (2, 32, 1)))
+    assert (y == [0, 0, 1, 2, 3, 4, 5, 6]).all()
+
+
+@every_mode
+def test_each_parallel_iteration_starts_its_own_variable_at_zero(mode):
+    @jit
+    def kernel(y: ints(256)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(256):
+                total = T.alloc_var("int32")
+                for k in T.serial(3):
+                    total += i + k
+                y[i] = total
+
+    mode.run(kernel, y := np.zeros(256, "i4"))
+    same(y, 3 * np.arange(256) + 3)
+
+
+@every_mode
+def test_an_outputs_size_may_be_named_again(mode):
+    @T.prim_func
+    def doubled(x: ints(2, T.dynamic("n")), y: ints(2, T.dynamic("n"))):
+        with T.Kernel(T.ceildiv(y.shape[1], 128)) as block:
+            for i, j in T.Parallel(2, 128):
+                y[i, block * 128 + j] = 2 * x[i, block * 128 + j]
+
+    kernel = tilewright.compile(doubled, out_idx=[1])
+    for n in 160, 7:
+        same(mode.run(kernel, x := np.arange(2 * n, dtype="i4").reshape(2, n)), 2 * x)

@@ -5,7 +5,7 @@ import pytest
 
 import tilewright
 import tilewright.language as T
-from tests.support.modes import ON_GPU, SIMULATED, modes
+from tests.support.modes import ON_GPU, SIMULATED, every_mode, modes
 from tests.support.remarks import said
 
 DIM, KEYS = 32, 32
@@ -80,3 +80,25 @@ def test_the_answer(numbers, mode, wording):
     mode.run(attend(rows, tiles, wording), q, k, v, out)
     weights = np.tril(np.exp2(q.astype("f8") @ k.T.astype("f8") / 16))
     np.testing.assert_allclose(out, weights @ v / (1 + weights.sum(1, keepdims=True)), atol=3e-3)
+
+
+@every_mode
+def test_a_masks_bound_is_read_only_where_the_program_reads_it(mode):
+    @T.prim_func
+    def masked(A: T.Tensor((64, 64), "float16"), Ends: T.Tensor((2,), "int32"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, ends = T.alloc_shared((64, 64), "float16"), T.alloc_shared((2,), "int32")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.copy(Ends, ends)
+            T.clear(acc)
+            for k in T.Pipelined(4, num_stages=2):
+                T.gemm(a, a, acc)
+                for i, j in T.Parallel(64, 64):
+                    if k < 2:
+                        acc[i, j] = T.if_then_else(j < ends[k], acc[i, j], 0)
+            T.copy(acc, C)
+
+    ends = np.array([64, 10], "i4")
+    mode.run(tilewright.compile(masked), np.ones((64, 64), "f2"), ends, c := np.zeros((64, 64), "f4"))
+    assert (c == np.where(np.arange(64) < 10, 256, 128)).all()

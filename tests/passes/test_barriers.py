@@ -11,6 +11,7 @@ from tilewright.diagnostics import TilewrightWarning
 from tilewright.ir.statements import Store
 from tilewright.ir.traverse import walk
 from tilewright.isa.atomics import Atomic
+from tilewright.isa.escapes import Extern
 from tilewright.isa.sync import Barrier
 
 Row = T.Tensor((128,), "float32")
@@ -198,3 +199,37 @@ def test_a_variable_that_all_threads_set_alike_may_bound_a_loop_with_barriers(mo
 
     mode.run(tilewright.compile(reused), np.zeros(128, "i4"), out := np.zeros(128, "i4"), 2)
     np.testing.assert_array_equal(out, 2 * (127 - np.arange(128)) + 1)
+
+
+@every_mode
+def test_the_sides_of_a_divergent_branch_share_no_bytes(mode):
+    @T.prim_func
+    def sides(X: Row, Out: Row):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared((128, 32), "float32"), T.alloc_shared((128, 32), "float32")
+            tx = T.get_thread_binding()
+            if X[tx] < 64:
+                left[tx, 0] = X[tx]
+                Out[tx] = left[tx, 0]
+            else:
+                right[127 - tx, 0] = X[tx]
+                Out[tx] = right[127 - tx, 0]
+
+    mode.run(tilewright.compile(sides), x := np.arange(128, dtype="f4"), out := np.zeros(128, "f4"))
+    np.testing.assert_array_equal(out, x)
+
+
+@each_architecture
+def test_a_barrier_follows_inline_cuda_that_writes_a_pipelined_tile(arch):
+    @T.prim_func
+    def negated(X: T.Tensor((4, 128), "float32"), Out: T.Tensor((4, 128), "float32")):
+        with T.Kernel(1, threads=128, prelude="__device__ void negate(float* x) { *x = -*x; }"):
+            tile = T.alloc_shared((128,), "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(X[k, :], tile)
+                T.call_extern("handle", "negate", T.access_ptr(tile[T.get_thread_binding()], "rw"))
+                for i in T.Parallel(128):
+                    Out[k, i] = tile[127 - i]
+
+    order = order_of(tilewright.compile(negated), arch, Extern | Barrier)
+    assert order[order.index(Extern) + 1 :][:1] == [Barrier]

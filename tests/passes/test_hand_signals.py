@@ -198,3 +198,33 @@ def test_parts_of_a_block_may_keep_in_step_through_loops_of_different_lengths(mo
     a = numbers("int32", 4, 128)
     mode.run(tilewright.compile(halves), np.array([1, 3], "i4"), a, c := np.zeros(128, "i4"))
     np.testing.assert_array_equal(c, np.r_[a[:3, 64:].sum(0)[::-1], a[0, :64][::-1]])
+
+
+@every_mode
+@pytest.mark.parametrize("nested", [False, True])
+def test_roles_that_share_threads_get_barriers_beside_signals(mode, nested):
+    @T.prim_func
+    def mirrored(Out: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=384):
+            values, done, tx = T.alloc_shared((256,), "int32"), T.alloc_barrier(1), T.get_thread_binding()
+            with T.ws(0, 1):
+                if nested:
+                    with T.ws(0):
+                        for i in T.Parallel(256):
+                            values[i] = i
+                    for i in T.Parallel(256):
+                        Out[i] = values[255 - i]
+                else:
+                    for i in T.Parallel(256):
+                        values[i] = i
+            with T.ws(2):
+                T.mbarrier_wait_parity(done, 0)
+            with T.ws(0, 1):
+                if not nested:
+                    for i in T.Parallel(256):
+                        Out[i] = values[255 - i]
+                if tx == 0:
+                    T.mbarrier_arrive(done)
+
+    mode.run(tilewright.compile(mirrored), out := np.zeros(256, "i4"))
+    np.testing.assert_array_equal(out, np.arange(256)[::-1])

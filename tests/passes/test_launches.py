@@ -127,3 +127,15 @@ def test_a_parallel_loop_is_split_at_a_grid_barrier(mode, loop):
     mode.run(rotate(loop), x)
     np.testing.assert_array_equal(x, wanted)
     assert kernels(lowered(rotate(loop)))[0].cooperative
+
+
+@every_mode
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("length", [5000, rows], ids=["static", "dynamic"])
+def test_a_copy_outside_kernels_may_overlap_itself(mode, length):
+    @T.prim_func
+    def shift(x: T.Tensor((length,), "int32")):
+        T.copy(x[0 : length - 1], x[1:length])
+
+    mode.run(tilewright.compile(shift), x := np.arange(5000, dtype="i4"))
+    np.testing.assert_array_equal(x, np.maximum(np.arange(5000) - 1, 0))

@@ -233,3 +233,28 @@ def test_a_slot_that_only_a_condition_reads_is_given_back_after_every_lane_has(m
     for tile, kept in zip(np.split(a.astype("f4"), STEPS, axis=1), np.split(mask, STEPS)):
         want = np.where(kept, want + tile @ tile.T, 0)
     np.testing.assert_array_equal(c, want)
+
+
+@on_hopper
+def test_a_patch_to_a_tile_waits_for_the_tile(mode, numbers):
+    Rows, Square = T.Tensor((STEPS, 64), "float32"), T.Tensor(TILE, "float32")
+
+    @T.prim_func
+    def patched(A: T.Tensor((STEPS, *TILE), "float16"), Bias: Rows, Patch: Rows, C: Square):
+        with T.Kernel(1, threads=128):
+            tile, bias = T.alloc_shared(TILE, "float16"), T.alloc_shared((64,), "float32")
+            acc = T.alloc_fragment(TILE, "float32")
+            T.clear(acc)
+            for k in T.Pipelined(STEPS, num_stages=2):
+                T.copy(A[k, :, :], tile)
+                T.copy(Bias[k, :], bias)
+                T.gemm(tile, tile, acc)
+                T.copy(Patch[k, 0:8], bias[0:8])
+                for i, j in T.Parallel(64, 64):
+                    acc[i, j] += bias[j]
+            T.copy(acc, C)
+
+    a, bias, patch = numbers("float16", STEPS, *TILE), numbers("float32", STEPS, 64), numbers("float32", STEPS, 64)
+    mode.run(tilewright.compile(patched), a, bias, patch, c := np.zeros(TILE, "f4"))
+    bias[:, :8] = patch[:, :8]
+    np.testing.assert_array_equal(c, (a.astype("f4") @ a.astype("f4")).sum(axis=0) + bias.sum(axis=0))

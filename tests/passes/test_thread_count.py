@@ -42,3 +42,15 @@ def test_a_kernel_never_sees_more_threads_than_it_asked_for(mode, tells):
 
 def test_an_accumulator_too_large_for_the_registers_gets_more_threads():
     assert [threads_of(gemm(512, 512, 512, block_n=n, stages=2, threads=128)) for n in (128, 256)] == [128, 256]
+
+
+def test_a_lone_thread_that_updates_a_tensor_stays_alone():
+    @T.prim_func
+    def stamped(clock: T.Tensor((1,), "int32"), out: T.Tensor((4096,), "int32")):
+        with T.Kernel(1, threads=1):
+            now = clock[0]
+            clock[0] = now + 1
+            for i in T.Parallel(4096):
+                out[i] = now
+
+    assert threads_of(tilewright.compile(stamped)) == 1

@@ -123,6 +123,15 @@ class Region:
     def is_whole(self) -> bool:
         return self == self.buffer.whole
 
+    def may_shift_onto(self, other: Region) -> bool:
+        """Whether one element may lie at different offsets in the two, so that a copy between them must read first."""
+        if self.buffer is not other.buffer:
+            return self.buffer.root is other.buffer.root
+        if self.axes == other.axes and all(self.origin[axis] is other.origin[axis] for axis in self.axes):
+            return False
+        spans = zip(self.origin, self.extents, other.origin, other.extents)
+        return not any((y - x - m).low >= 0 or (x - y - n).low >= 0 for x, m, y, n in spans)
+
     def indices(self, offsets: Sequence[Expr], axes: Sequence[int] | None = None) -> tuple[Expr, ...]:
         """The buffer's indices of the element `offsets` from the origin along `axes`, by default `self.axes`."""
         position = list(self.origin)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from math import prod
 from typing import Any, Literal
 
 from tilewright.diagnostics import warn
@@ -19,6 +20,8 @@ from tilewright.language.scalars import Integer, Operand, convert, is_scalar, sh
 from tilewright.language.tensors import Array, Element, Slice, Tile, describe, region_of
 from tilewright.language.vectors import Vector, store_lanes
 
+LARGEST_HELD = 1024
+"""The most elements that a thread sets aside for a copy whose size is not known."""
 _PRIVACY = {Scope.GLOBAL: 0, Scope.SHARED: 1, Scope.FRAGMENT: 2, Scope.LOCAL: 2}
 
 
@@ -140,10 +143,33 @@ def _assign(builder: Builder, value: Callable[[Sequence[Expr]], Expr], *regions:
 
 def move(builder: Builder, source: Region, target: Region, alone: bool = False, allow_tma: bool = True) -> None:
     local = Scope.LOCAL in (source.buffer.scope, target.buffer.scope)
-    if alone or local or builder.block.in_parallel or builder.kernel is None:
+    alone = alone or local or builder.block.in_parallel
+    if alone or builder.kernel is None:
+        if source.may_shift_onto(target) and (held := _staging(builder, source, alone)):
+            move(builder, source, held, alone)
+            source = held
         _assign(builder, lambda offsets: element_at(source, offsets), target, source, alone=alone)
     elif ZERO not in source.shape:
         builder.emit(Copy(source, target, allow_tma=allow_tma, at=builder.at))
+
+
+def _staging(builder: Builder, source: Region, alone: bool) -> Region | None:
+    """Where a region waits while it is copied onto itself: a thread's own array, or scratch between two launches."""
+    buffer = source.buffer
+    if not alone:
+        fixed = is_static(source.shape)
+        held = Buffer("moved", source.shape if fixed else buffer.shape, buffer.dtype, Scope.GLOBAL, at=builder.at)
+        builder.scratch.append(held)
+        return held.whole if fixed else replace(source, buffer=held)
+    bounds = [min(source.extents[axis].high, buffer.shape[axis].high) for axis in source.axes]
+    if not is_static(source.shape) and prod(bounds) > LARGEST_HELD:
+        message = f"this copy within {buffer.name} has no bound on its size, so its two parts must not overlap"
+        warn(message, builder.at, "copy it in parts of a fixed size, or through another buffer")
+        return None
+    held = Buffer.of(
+        "moved", source.shape if is_static(source.shape) else bounds, buffer.dtype, Scope.LOCAL, builder.at
+    )
+    return replace(held.whole, extents=source.shape)
 
 
 def copy(
@@ -193,10 +219,6 @@ def assign_slice(dst: Slice, value: Any) -> None:
     source, target = region_of(value, "the value assigned to a slice"), dst._region()
     if source.shape != target.shape:
         raise error(f"{describe(source)} cannot be assigned to {describe(target)}")
-    if source.buffer.root is target.buffer.root and is_static(source.shape):  # they may overlap
-        held = Buffer("moved", source.shape, source.buffer.dtype, Scope.LOCAL, at=builder.at).whole
-        move(builder, source, held)
-        source = held
     move(builder, source, _pinned(builder, target, target.buffer), alone=True)
 
 

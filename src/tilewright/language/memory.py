@@ -62,12 +62,15 @@ def alloc_local(shape: Shape, dtype: Any, scope: str = "local") -> Array:
 def alloc_var(dtype: Any, *args: Any, init: Operand | None = None, scope: str = "local.var") -> Any:
     """A scalar that each thread can assign to, used by name without an index.
 
-    With `init` it is set each time this statement runs; without, it is zero when the kernel starts.
+    With `init` it is set each time this statement runs; without, it is zero when the kernel starts, or in a
+    parallel loop each time.
     """
     builder = current("T.alloc_var")
     given = [arg for arg in (*args, init) if arg is not None and not (isinstance(arg, str) and arg in _SCOPES)]
     if len(given) > 1:
         raise error("T.alloc_var takes one initial value")
+    if not given and builder.block.in_parallel:  # or it would start from whichever iteration the thread ran last
+        given = [0]
     name, element = builder.take_name("variable"), dtypes.dtype(dtype)
     if element.lanes > 1:
         vector = VectorVariable([builder.variable(f"{name}_{lane}", element._ir) for lane in range(element.lanes)])

@@ -66,7 +66,8 @@ class _Placer:
         """For each conflict, the hand-scheduled role that it lies within, or `None`."""
         teams: set[range | None] = set()
         for a, b in product(earlier, later):
-            own = a.team if a.by_hand and b.by_hand and a.team == b.team else None
+            both = range(min(a.team.start, b.team.start), max(a.team.stop, b.team.stop))
+            own = both if a.by_hand and b.by_hand else None
             if None not in teams and own not in teams and conflict(a, b, self._kernel, across):
                 teams.add(own)
         return teams
@@ -81,7 +82,7 @@ class _Placer:
     def _parts(self, block: Block, team: range, by_hand: bool) -> Iterator[_Part]:
         for is_role, run in groupby(block, lambda stmt: isinstance(stmt, Role)):
             if is_role:
-                yield from self._roles([stmt for stmt in run if isinstance(stmt, Role)], by_hand)
+                yield from self._roles([stmt for stmt in run if isinstance(stmt, Role)], team, by_hand)
             else:
                 yield from (self._statement(stmt, team, by_hand) for stmt in run)
 
@@ -107,22 +108,18 @@ class _Placer:
             separated |= summary.separates
         return tuple(block), _Summary(exposed, pending, separated)
 
-    def _roles(self, roles: list[Role], by_hand: bool) -> Iterator[_Part]:
+    def _roles(self, roles: list[Role], team: range, by_hand: bool) -> Iterator[_Part]:
         """Roles that wait for each other run side by side: a barrier between them would deadlock."""
         by_hand = by_hand or any(map(_signals, walk(roles)))
-        parts = []
+        parts: list[_Part] = []
         for role in roles:
             body, _ = self.block(role.body, role.threads, by_hand)
             # The role's own barriers do not hold back the rest of the team.
             everything = self._all_touches(role.body, role.threads, by_hand)
-            parts.append(((replace(role, body=body),), _Summary(everything, everything)))
-        if not by_hand:
-            yield from parts
-            return
-        everything = {touch: None for _, summary in parts for touch in summary.exposed}
-        # The program itself says when TMA has finished.
-        pending = {touch: None for touch in everything if getattr(touch.stmt, "mode", None) != "tma"}
-        yield tuple(block[0] for block, _ in parts), _Summary(everything, pending)
+            # A program that schedules by hand says itself when TMA has finished.
+            pending = {t: None for t in everything if not (by_hand and getattr(t.stmt, "mode", None) == "tma")}
+            parts.append(((replace(role, body=body),), _Summary(everything, pending)))
+        yield from [self._sequence(parts, team, {})] if by_hand else parts
 
     def _all_touches(self, block: Block, team: range, by_hand: bool) -> Touches:
         found: Touches = {}

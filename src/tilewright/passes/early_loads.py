@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir.program import Kernel
+from tilewright.ir.rings import Await, Release
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Role, Stmt
 from tilewright.ir.tiles import Copy, Gemm, elementwise
 from tilewright.ir.traverse import contains, effects, map_blocks, walk
@@ -67,7 +68,8 @@ def _with_waits(block: list[Stmt], started: set[Stmt]) -> Iterator[Stmt]:
 
 
 def _commute(stmt: Stmt, loads: list[Stmt]) -> bool:
-    """Any instruction may be a signal that says what has been loaded."""
+    """Any instruction may be a signal that says what has been loaded, and a ring's tile is at hand only in its turn."""
     steering = (inner for inner in walk((stmt,)) if isinstance(inner, Instruction | Role | Break | Continue))
     is_quiet = all(isinstance(inner, AsyncCommit) for inner in steering)
-    return is_quiet and not effects(stmt).conflicts_with(effects(*loads))
+    turned = (buffer for inner in walk((stmt,)) if isinstance(inner, Await | Release) for buffer in inner.ring.buffers)
+    return is_quiet and effects(*loads).writes.isdisjoint(turned) and not effects(stmt).conflicts_with(effects(*loads))

@@ -51,7 +51,7 @@ def is_tile_load(copy: Copy) -> bool:
 
 def _copy(copy: Copy) -> Block:
     source, target = copy.source, copy.target
-    if source.buffer.root is not target.buffer.root or source == target or _are_apart(source, target):
+    if not source.may_shift_onto(target):
         return (elementwise(source, target, copy.at),)
     bounds = [min(source.extents[axis].high, source.buffer.shape[axis].high) for axis in source.axes]
     if not is_static(source.shape) and prod(bounds) > LARGEST_STAGED:
@@ -65,11 +65,6 @@ def _copy(copy: Copy) -> Block:
     staging = Buffer.of("held", shape, source.buffer.dtype, Scope.FRAGMENT, copy.at)
     held = Region(staging, staging.whole.origin, source.shape)
     return elementwise(source, held, copy.at), elementwise(held, target, copy.at)
-
-
-def _are_apart(a: Region, b: Region) -> bool:
-    spans = zip(a.origin, a.extents, b.origin, b.extents)
-    return a.buffer is b.buffer and any((y - x - m).low >= 0 or (x - y - n).low >= 0 for x, m, y, n in spans)
 
 
 def _reduce(stmt: Reduce) -> Iterable[Stmt]:

@@ -130,7 +130,8 @@ def touches(stmt: Stmt, team: range, kernel: Kernel, by_hand: bool, context: Con
 
 def conflict(earlier: Touch, later: Touch, kernel: Kernel, across: For | None = None) -> bool:
     """Whether a barrier must come between them. With `across`, they are in different trips of that loop."""
-    if not (earlier.writes or later.writes) or (earlier.by_hand and later.by_hand and earlier.team != later.team):
+    signalled = earlier.by_hand and later.by_hand and not overlap(earlier.team, later.team)
+    if signalled or not (earlier.writes or later.writes):
         return False
     if earlier.root is not later.root:
         spans = kernel.placement.get(earlier.root), kernel.placement.get(later.root)

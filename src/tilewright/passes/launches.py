@@ -27,8 +27,6 @@ THREADS = 256
 def bind_loops(program: Program) -> Program:
     def visit(block: Block) -> Iterable[Stmt]:
         for stmt in block:
-            if isinstance(stmt, Copy) and stmt.source.buffer.scope is stmt.target.buffer.scope is Scope.GLOBAL:
-                stmt = elementwise(stmt.source, stmt.target, stmt.at)
             if isinstance(stmt, Parallel):
                 yield _launch(stmt, program.name)
             else:

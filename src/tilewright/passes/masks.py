@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir.arithmetic import FALSE, TRUE, all_of, negate, nodes, rewriter
+from tilewright.ir.buffers import Scope
 from tilewright.ir.expr import Const, Expr, Op
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, If, Stmt, Store
@@ -39,6 +40,8 @@ def skip_masks(kernel: Kernel, context: Context) -> Kernel:
         for condition, usual in _masks(loop.body):
             test = throughout(condition if usual is TRUE else negate(condition), extents)
             available = test.variables <= inside.uses and test.roots.isdisjoint(inside.writes)
+            # The loop may guard its index into a tile, which the test would not.
+            available &= all(buffer.scope is Scope.GLOBAL or not buffer.shape for buffer in test.buffers)
             if test is not FALSE and available and not uniformity.varies(test):
                 outcomes[condition] = usual
                 tests.append(test)

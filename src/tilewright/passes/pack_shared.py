@@ -20,6 +20,7 @@ from tilewright.layout import SharedLayout
 from tilewright.passes.context import Context
 from tilewright.passes.liveness import Fate, fate
 from tilewright.passes.tensor_maps import BOX_ALIGNMENT_BYTES
+from tilewright.passes.uniformity import Uniformity
 
 WORTH_SHARING_BYTES = 16 * 1024
 """Below this, sharing would cost barriers and gain no occupancy."""
@@ -91,6 +92,7 @@ def _lifetimes(kernel: Kernel, rings: list[Ring]) -> dict[Buffer, range]:
     """In positions of the statements, counted in program order."""
     spans: dict[Buffer, list[int]] = {}
     loops: list[tuple[Stmt, int, int]] = []
+    uniformity = Uniformity(kernel)
     clock = 0
 
     def visit(block: Block) -> None:
@@ -100,9 +102,11 @@ def _lifetimes(kernel: Kernel, rings: list[Ring]) -> dict[Buffer, range]:
             own = own_effects(stmt).buffers
             retired = [region.buffer for region in stmt.retires] if isinstance(stmt, WgmmaWait) else []
             signalled = [stmt.barrier.buffer] if isinstance(stmt, Copy) and stmt.barrier else []
-            if stmt.blocks and not stmt.collective:
+            # Threads that have parted may be anywhere in the statement, and no barrier can keep them apart.
+            at_once = stmt.collective or (uniformity.diverges(stmt) and not any(s.collective for s in walk((stmt,))))
+            if stmt.blocks and not at_once:
                 visit(children(stmt))
-            for buffer in _shared((*retired, *signalled, *(effects(stmt).buffers if stmt.collective else own))):
+            for buffer in _shared((*retired, *signalled, *(effects(stmt).buffers if at_once else own))):
                 spans.setdefault(buffer, [start, start])[1] = max(clock, spans.get(buffer, [0, 0])[1])
             if isinstance(stmt, For | Loop):
                 loops.append((stmt, start, clock))

@@ -27,6 +27,8 @@ def in_slot(block: Iterable[Stmt], stacks: Mapping[Buffer, Buffer], slot: Expr) 
     def move(value: Any) -> Any:
         if isinstance(value, Region) and value.buffer in stacks:
             return Region(stacks[value.buffer], (slot, *value.origin), (ONE, *value.extents))
+        if isinstance(value, Buffer):
+            return stacks.get(value, value)
         return tuple(map(move, value)) if isinstance(value, tuple) else value
 
     def rule(stmt: Stmt) -> Stmt:

@@ -82,13 +82,18 @@ def _ignores_threads(kernel: Kernel) -> bool:
     loops = find(kernel.body, Parallel)
     # A variable that a parallel loop updates holds the share of the thread that it belongs to.
     shares = any(b.scope is Scope.LOCAL for b in effects(*loops).writes)
-    return not shares and all(loop.layout is None for loop in loops) and not _acts_per_thread(kernel.body)
+    return not shares and all(loop.layout is None for loop in loops) and not _acts_per_thread(kernel.body, kernel)
 
 
-def _acts_per_thread(block: Block) -> bool:
+def _acts_per_thread(block: Block, kernel: Kernel) -> bool:
+    def may_race(store: Store) -> bool:
+        target = store.target.buffer.root
+        is_read = target.scope is Scope.GLOBAL and target in effects(kernel).reads
+        return target.scope is not Scope.LOCAL and (is_read or bool(store.value.buffers))
+
     return any(
         isinstance(stmt, Atomic)
-        or (isinstance(stmt, Store) and stmt.target.buffer.scope is not Scope.LOCAL and stmt.value.buffers)
-        or (not stmt.collective and _acts_per_thread(children(stmt)))
+        or (isinstance(stmt, Store) and may_race(stmt))
+        or (not stmt.collective and _acts_per_thread(children(stmt), kernel))
         for stmt in block
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tilewright.diagnostics import InternalError, Position, ProgramError
 from tilewright.ir import traverse
@@ -20,8 +21,22 @@ from tilewright.runtime.formulas import exact
 
 def symbols_of(program: Program) -> dict[Buffer | Var, str]:
     groups: dict[str, Iterable[Buffer | Var]]
-    groups = {"p": program.params, "n": program.sizes, "w": program.scratch, "c": program.counters}
-    return {item: f"{letter}{number}" for letter, items in groups.items() for number, item in enumerate(items)}
+    groups = {"p": program.params, "n": _own_sizes(program), "w": program.scratch, "c": program.counters}
+    symbols = {item: f"{letter}{number}" for letter, items in groups.items() for number, item in enumerate(items)}
+    return symbols | {size: symbols[namesake] for size, namesake in _namesakes(program).items()}
+
+
+def _own_sizes(program: Program) -> list[Var]:
+    namesakes = _namesakes(program)
+    return [size for size in program.sizes if size not in namesakes]
+
+
+def _namesakes(program: Program) -> dict[Var, Var]:
+    """For each size that only outputs have, the one size of the inputs with the same name, which gives its value."""
+    inputs = tuple(param for position, param in enumerate(program.params) if position not in program.outputs)
+    given = replace(program, params=inputs).sizes
+    alike = {n: [m for m in given if (m.name, m.high) == (n.name, n.high)] for n in program.sizes if n not in given}
+    return {size: found[0] for size, found in alike.items() if len(found) == 1}
 
 
 class _Translator:
@@ -125,7 +140,9 @@ def signature_of(program: Program) -> plan.Signature:
     allocated = [*program.scratch, *(program.params[position] for position in program.outputs)]
     needed = [buffer for buffer in (*mentioned, *touched, *allocated) if isinstance(buffer, Buffer)]
     used = effects.uses | _variables(entry for buffer in needed for entry in (*buffer.shape, *buffer.strides))
-    pitches = _variables(entry for tensor in program.tensors for entry in (*tensor.shape[1:], *tensor.strides))
+    pitched = _variables(entry for tensor in program.tensors for entry in (*tensor.shape[1:], *tensor.strides))
+    namesakes = _namesakes(program)
+    used, pitches = (frozenset(namesakes.get(var, var) for var in found) for found in (used, pitched))
 
     def describe(param: Buffer | Var) -> plan.Tensor | plan.Scalar:
         if isinstance(param, Var):
@@ -142,7 +159,7 @@ def signature_of(program: Program) -> plan.Signature:
 
     sizes = [
         plan.Size(name=n.name, low=n.low, high=n.high, divisor=n.divisor, used=n in used, pitch=n in pitches)
-        for n in program.sizes
+        for n in _own_sizes(program)
     ]
     params = [describe(param) for param in program.params]
     return plan.Signature(
@@ -161,4 +178,6 @@ def plan_of(lowered: Program) -> plan.Plan:
 
 def facts_of(program: Program, guards: plan.Guards) -> Facts:
     aligned = (param for position in guards.aligned if isinstance(param := program.params[position], Buffer))
-    return Facts(frozenset(aligned), frozenset(pair for pair in zip(program.sizes, guards.divisors) if pair[1]))
+    divisors = dict(zip(_own_sizes(program), guards.divisors))
+    divisors |= {size: divisors[namesake] for size, namesake in _namesakes(program).items()}
+    return Facts(frozenset(aligned), frozenset(pair for pair in divisors.items() if pair[1]))
