@@ -8,7 +8,7 @@ import pytest
 
 import tilewright
 from tests.aot import programs
-from tilewright.cli import main
+from tests.support.command import command
 from tilewright.cuda import discovery
 
 STRICT = ["-Wall", "-Wextra", "-Werror"]
@@ -23,13 +23,6 @@ def run(*command, **options):
 
 def gcc(*arguments, **options):
     return run("gcc", *STRICT, *arguments, **options)
-
-
-def command(*arguments):
-    """Runs `tilewright` in this process, and gives its exit status."""
-    with pytest.raises(SystemExit) as caught:
-        main(list(map(str, arguments)))
-    return caught.value.code or 0
 
 
 @functools.cache

@@ -9,7 +9,8 @@ import pytest
 
 import tilewright
 from tests.aot import hosts, programs
-from tests.aot.hosts import EXAMPLE, command
+from tests.aot.hosts import EXAMPLE
+from tests.support.command import command
 
 KERNELS = """
 import tilewright
@@ -35,8 +36,7 @@ if __name__ == "__main__":
 
 
 @pytest.fixture
-def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def source(tmp_path):
     (tmp_path / "my-kernels.py").write_text(KERNELS)
     return tmp_path / "my-kernels.py"
 

@@ -10,6 +10,7 @@ import pytest
 import tilewright
 import tilewright.language as T
 from tests.aot import hosts, programs
+from tests.support.command import command
 from tilewright.aot import manifest
 from tilewright.cuda import elf, fatbin, jitlink, linking
 from tilewright.cuda.architecture import architecture
@@ -161,9 +162,9 @@ def test_only_lto_keeps_the_register_trades_of_a_separately_compiled_kernel(tmp_
     (tmp_path / "k.py").write_text("from tilewright.ops.programs.gemm import gemm\nkernel = gemm(512, 512, 512)")
     build = ["build", "-c", tmp_path / "k.py", "--arch", "sm_90a", "-o", tmp_path / "k.o"]
     with pytest.warns(TilewrightWarning, match="slower as relocatable code"):
-        assert hosts.command(*build) == 0
-    assert hosts.command(*build, "--lto") == 0
-    assert hosts.command("link", tmp_path / "k.o", "-o", tmp_path / "device.o") == 0
+        assert command(*build) == 0
+    assert command(*build, "--lto") == 0
+    assert command("link", tmp_path / "k.o", "-o", tmp_path / "device.o") == 0
     (cubin,) = fatbin.payloads(elf.section((tmp_path / "device.o").read_bytes(), ".nv_fatbin"))
     assert [elf.registers(cubin)["k_kernel_sm_90a_v0"]] == list(elf.registers(kernel.cubin("sm_90a")).values())
 

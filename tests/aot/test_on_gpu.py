@@ -6,6 +6,7 @@ import pytest
 
 import tilewright
 from tests.aot import hosts, programs
+from tests.support.command import command
 from tilewright.cuda import driver
 
 pytestmark = pytest.mark.gpu
@@ -22,11 +23,11 @@ def arch():
 def test_the_example_program(tmp_path, mode, arch):
     build = ["build", hosts.EXAMPLE / "kernels.py", "--arch", f"sm_80;sm_90a;{arch}", "-j", 6]
     if mode.startswith("objects"):
-        assert hosts.command(*build, "-c", *["--lto"] * mode.endswith("lto"), "-o", tmp_path / "kernels.o") == 0
-        assert hosts.command("link", tmp_path / "kernels.o", "-o", tmp_path / "device.o") == 0
+        assert command(*build, "-c", *["--lto"] * mode.endswith("lto"), "-o", tmp_path / "kernels.o") == 0
+        assert command("link", tmp_path / "kernels.o", "-o", tmp_path / "device.o") == 0
         inputs = [f"-I{tmp_path}", *tmp_path.glob("*.o")]
     else:
-        assert hosts.command(*build, "-o", tmp_path, "--mode", mode) == 0
+        assert command(*build, "-o", tmp_path, "--mode", mode) == 0
         inputs = [f"-I{tmp_path}/include", tmp_path / "lib/libkernels.a"]
     inputs = ["-O2", hosts.EXAMPLE / "main.c", *inputs]
     for loading in ("LAZY", "EAGER"):

@@ -6,7 +6,8 @@ import pytest
 
 import tilewright
 from tests.aot import hosts, programs
-from tests.aot.hosts import command, gcc, run
+from tests.aot.hosts import gcc, run
+from tests.support.command import command
 from tilewright.aot import objects
 from tilewright.cuda import elf
 

@@ -1,10 +1,8 @@
 """`tilewright inspect`, on scripts as people write them."""
 
-import sys
-
 import pytest
 
-from tilewright.cli import main
+from tests.support.command import command as tilewright
 
 KERNELS = """\
 import sys
@@ -33,17 +31,12 @@ def negate(x):
 def command(tmp_path, monkeypatch, capsys):
     """Inspects a script with this ending. Gives the exit code, the output and the messages."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
 
     def command(ending, *options):
         (tmp_path / "script.py").write_text(KERNELS + ending)
-        with pytest.raises(SystemExit) as leaving:
-            main(["inspect", "script.py", *options])
-        return leaving.value.code, *capsys.readouterr()
+        return tilewright("inspect", "script.py", *options), *capsys.readouterr()
 
-    yield command
-    for name in [name for name in sys.modules if name.partition(".")[0] == "tilelang"]:
-        del sys.modules[name]
+    return command
 
 
 def test_each_kernel_that_the_script_makes_is_shown_once(command, tmp_path):
