@@ -161,7 +161,7 @@ def test_other_products_pick_their_cuda_variant_or_a_portable_archive():
 
 @pytest.mark.parametrize("label", ["11.8.0", "12.9.1", "13.0.0"])
 def test_nvidias_own_manifests_resolve(label):
-    folder = Path(os.environ.get("TILEWRIGHT_TEST_MANIFESTS") or Path(__file__).parents[3] / "shared" / "data")
+    folder = Path(os.environ.get("TILEWRIGHT_TEST_MANIFESTS", ""))
     if not (folder / f"redistrib_{label}.json").exists():
         pytest.skip("needs NVIDIA's manifests, in the folder that TILEWRIGHT_TEST_MANIFESTS names")
     manifest = toolkit.fetch_manifest(label.rpartition(".")[0], folder)
