@@ -46,6 +46,10 @@ def contains(block: Iterable[Stmt], *kinds: type[Stmt]) -> bool:
     return any(isinstance(stmt, kinds) for stmt in walk(block))
 
 
+def has_collective(block: Iterable[Stmt]) -> bool:
+    return any(stmt.collective for stmt in walk(block))
+
+
 def bound_by(stmt: Stmt) -> tuple[Var, ...]:
     values = (getattr(stmt, name) for name in stmt.binds)
     return tuple(var for value in values for var in (value if isinstance(value, tuple) else (value,)) if var)

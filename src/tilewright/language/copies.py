@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from math import prod
 from typing import Any, Literal
 
 from tilewright.diagnostics import warn
@@ -161,15 +160,10 @@ def _staging(builder: Builder, source: Region, alone: bool) -> Region | None:
         held = Buffer("moved", source.shape if fixed else buffer.shape, buffer.dtype, Scope.GLOBAL, at=builder.at)
         builder.scratch.append(held)
         return held.whole if fixed else replace(source, buffer=held)
-    bounds = [min(source.extents[axis].high, buffer.shape[axis].high) for axis in source.axes]
-    if not is_static(source.shape) and prod(bounds) > LARGEST_HELD:
+    if (own := source.holder("moved", Scope.LOCAL, LARGEST_HELD, builder.at)) is None:
         message = f"this copy within {buffer.name} has no bound on its size, so its two parts must not overlap"
         warn(message, builder.at, "copy it in parts of a fixed size, or through another buffer")
-        return None
-    held = Buffer.of(
-        "moved", source.shape if is_static(source.shape) else bounds, buffer.dtype, Scope.LOCAL, builder.at
-    )
-    return replace(held.whole, extents=source.shape)
+    return own
 
 
 def copy(

@@ -15,7 +15,16 @@ from tilewright.ir.expr import Op
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, If, Stmt, Store
 from tilewright.ir.tiles import Parallel
-from tilewright.ir.traverse import buffers_in, children, effects, own_effects, replace_buffers, transform, walk
+from tilewright.ir.traverse import (
+    buffers_in,
+    children,
+    effects,
+    has_collective,
+    own_effects,
+    replace_buffers,
+    transform,
+    walk,
+)
 from tilewright.language.loops import serially
 
 MOST_ELEMENTS = 64
@@ -58,7 +67,7 @@ def _find_private(kernel: Kernel) -> Buffer | None:
         differs = shared = False
         for store, branches in stores:
             # A branch with tile work in it is a role, whose fragments the other threads see too.
-            splits = [b for b in branches if uniformity.diverges(b) and not any(s.collective for s in walk((b,)))]
+            splits = [branch for branch in branches if uniformity.diverges(branch) and not has_collective((branch,))]
             one_place = not uniformity.varies(*store.target.args)
             if store.target.buffer is fragment:
                 shared |= not one_place

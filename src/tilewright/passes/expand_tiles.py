@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from math import isqrt, prod
+from math import isqrt
 
 from tilewright.diagnostics import warn
 from tilewright.ir.arithmetic import ONE, ZERO, all_of, apply, cast, equal, less, negate, select
-from tilewright.ir.buffers import Buffer, Region, Scope, is_static
+from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Expr, Load
 from tilewright.ir.program import Kernel
@@ -53,17 +53,13 @@ def _copy(copy: Copy) -> Block:
     source, target = copy.source, copy.target
     if not source.may_shift_onto(target):
         return (elementwise(source, target, copy.at),)
-    bounds = [min(source.extents[axis].high, source.buffer.shape[axis].high) for axis in source.axes]
-    if not is_static(source.shape) and prod(bounds) > LARGEST_STAGED:
+    if (held := source.holder("held", Scope.FRAGMENT, LARGEST_STAGED, copy.at)) is None:
         warn(
             f"this copy within {source.buffer.name} has no bound on its size, so its two parts must not overlap",
             copy.at,
             "copy it in tiles of a fixed size, or through another tensor",
         )
         return (elementwise(source, target, copy.at),)
-    shape = source.shape if is_static(source.shape) else bounds
-    staging = Buffer.of("held", shape, source.buffer.dtype, Scope.FRAGMENT, copy.at)
-    held = Region(staging, staging.whole.origin, source.shape)
     return elementwise(source, held, copy.at), elementwise(held, target, copy.at)
 
 

@@ -11,7 +11,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Ring
 from tilewright.ir.statements import Block, For, Loop, Role, Stmt
 from tilewright.ir.tiles import Copy
-from tilewright.ir.traverse import children, contains, effects, find, own_effects, walk
+from tilewright.ir.traverse import children, contains, effects, find, has_collective, own_effects, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import Instruction
 from tilewright.isa.sync import ThreadExit
@@ -103,7 +103,7 @@ def _lifetimes(kernel: Kernel, rings: list[Ring]) -> dict[Buffer, range]:
             retired = [region.buffer for region in stmt.retires] if isinstance(stmt, WgmmaWait) else []
             signalled = [stmt.barrier.buffer] if isinstance(stmt, Copy) and stmt.barrier else []
             # Threads that have parted may be anywhere in the statement, and no barrier can keep them apart.
-            at_once = stmt.collective or (uniformity.diverges(stmt) and not any(s.collective for s in walk((stmt,))))
+            at_once = stmt.collective or (uniformity.diverges(stmt) and not has_collective((stmt,)))
             if stmt.blocks and not at_once:
                 visit(children(stmt))
             for buffer in _shared((*retired, *signalled, *(effects(stmt).buffers if at_once else own))):

@@ -21,13 +21,14 @@ from tilewright.ir.operators import COMPARISONS
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt
 from tilewright.ir.tiles import Parallel
-from tilewright.ir.traverse import branch, contains, effects, map_blocks, renew, walk
+from tilewright.ir.traverse import branch, contains, effects, has_collective, map_blocks, renew, walk
 from tilewright.isa.base import WARP, Instruction
 from tilewright.isa.sync import SetRegisters, ThreadExit
 from tilewright.isa.warp import Shuffle
 from tilewright.passes.conditions import conjuncts
 from tilewright.passes.context import statements
 from tilewright.passes.enumeration import tables
+from tilewright.passes.pack_shared import overlap
 from tilewright.passes.uniformity import Uniformity
 
 
@@ -41,7 +42,7 @@ def find_roles(kernel: Kernel) -> Kernel:
 def _warn_of_missing_threads(kernel: Kernel) -> None:
     uniformity, depleted = Uniformity(kernel), list[range]()
     for stmt, team in statements(kernel):
-        if stmt.collective and any(team.start < gone.stop and gone.start < team.stop for gone in depleted):
+        if stmt.collective and any(overlap(team, gone) for gone in depleted):
             message = "this work is divided among threads of which some may have left through T.thread_return()"
             warn(message, stmt.at, "put those threads' own statements under an `if`, so that they stay for it")
             return
@@ -105,7 +106,7 @@ class _Finder:
     def _after_exit(self, stmt: If, rest: Block, team: range) -> Block | None:
         """Where a range of threads leaves the kernel, the collective work that follows is a role of the others."""
         leaves = stmt.then and isinstance(stmt.then[-1], ThreadExit) and len(conjuncts(stmt.condition)) == 1
-        if not leaves or not any(inner.collective for inner in walk(rest)):
+        if not leaves or not has_collective(rest):
             return None
         if self._resolved(stmt.condition).variables != {self._thread} or stmt.condition.buffers:
             return None
@@ -151,13 +152,13 @@ class _Finder:
         test = self._resolved(all_of(on_thread))
         table = tables([test], {self._thread: np.array(team)}) if test.variables <= {self._thread} else None
         if table is None:
-            if any(inner.collective for inner in walk((stmt,))):
+            if has_collective((stmt,)):
                 raise _not_a_range(stmt)
             return None
         chosen = table[0].astype(bool)
         edges = [0, *(np.flatnonzero(chosen[1:] != chosen[:-1]) + 1).tolist(), len(team)]
         if len(edges) > 4 or (len(edges) == 4 and (chosen[0] or stmt.otherwise)):
-            if any(inner.collective for inner in walk((stmt,))):
+            if has_collective((stmt,)):
                 raise _not_a_range(stmt)
             return None
         if rest is not TRUE and _needs_team(stmt.otherwise):  # where `rest` fails, all threads take the else together
