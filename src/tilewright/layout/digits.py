@@ -115,6 +115,14 @@ class Layout:
         """The register in which an element's holders keep it."""
         return sum(element[axis] // stride % extent * place for (extent, axis, stride), place in places(self.registers))
 
+    def rank_along(self, axis: int, register: Any) -> Any:
+        """Which it is, from 0, of the registers whose elements differ only along `axis`."""
+        number, weight = register * 0, 1
+        for digit, place in places(self.registers):
+            if digit.axis == axis:
+                number, weight = number + register // place % digit.extent * weight, weight * digit.extent
+        return number
+
     def holder_digits(self, thread: Any, element: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         """Pairs that are all equal exactly when that thread of the team holds the element."""
         for (extent, axis, stride), place in places(self.threads):

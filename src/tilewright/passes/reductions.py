@@ -17,7 +17,7 @@ from tilewright.isa.base import WARP
 from tilewright.isa.warp import Shuffle
 from tilewright.layout import Layout
 from tilewright.layout.digits import places
-from tilewright.passes.rewriting import repeat
+from tilewright.passes.rewriting import repeat, temporary
 
 
 def reduced_layout(stmt: Reduce, source: Layout) -> Layout:
@@ -73,6 +73,14 @@ def with_scratch(stmt: Reduce | Combine, layouts: Mapping[Buffer, Layout]) -> St
     return replace(stmt, scratch=Buffer.of(f"{result.name}_exchange", shape, result.dtype, Scope.SHARED, stmt.at))
 
 
+def _chains(operator: str, results: int, length: int) -> int:
+    """Each step waits for the one before, so a thread with few results makes each in several independent chains.
+
+    Eight in all hide the wait. A sum gains nothing, as ptxas mixes it into the arithmetic that makes its terms.
+    """
+    return 1 if operator == "add" else max(min(4, 8 // results, length // 4), 1)
+
+
 def within_thread(stmt: Reduce, layout: Layout, thread: Expr, source: Buffer, result: Buffer) -> Iterator[Stmt]:
     """Reduces the registers `source`, which hold a fragment of that `layout`, into the registers `result`."""
     reduced, dtype, at = reduced_layout(stmt, layout), result.dtype, stmt.at
@@ -80,20 +88,36 @@ def within_thread(stmt: Reduce, layout: Layout, thread: Expr, source: Buffer, re
     if stmt.operator == "add" and dtype.is_float:
         neutral = Const(-0.0, dtype)  # unlike 0.0, adding it changes nothing, so the compiler drops the first addition
 
+    results = reduced.register_count
+    chains = _chains(stmt.operator, results, layout.register_count // results)
+    totals = temporary(f"{result.name}_chains", results * chains, dtype) if chains > 1 else result
+
     def add(register: Expr) -> Block:
-        element = layout.element(thread, register)
+        element, rank = layout.element(thread, register), layout.rank_along(stmt.axis, register)
         value = cast(source.load(register), dtype)
+        value = apply("abs", value) if stmt.magnitudes else value
         kept = [
             position
             for axis, position in enumerate(layout.element(ZERO + layout.first_thread, register))
             if axis != stmt.axis
         ]
-        total = result.load(reduced.register(kept))
-        update = Store(total, apply(stmt.operator, total, apply("abs", value) if stmt.magnitudes else value), at=at)
+        total = totals.load(reduced.register(kept) * chains + rank % chains)
+        updated = apply(stmt.operator, total, value)
+        # The chains meet the neutral value when they are joined, so each may start from its first element.
+        update = Store(total, select(less(rank, chains), value, updated) if chains > 1 else updated, at=at)
         return branch(less(element[stmt.axis], layout.shape[stmt.axis]), (update,))
 
-    yield from repeat("r", reduced.register_count, lambda r: (Store(result.load(r), neutral, at=at),))
+    def join(register: Expr) -> Block:
+        own = result.load(register)
+
+        def one(chain: Expr) -> Block:
+            return (Store(own, apply(stmt.operator, own, totals.load(register * chains + chain)), at=at),)
+
+        return (Store(own, neutral, at=at), *repeat("chain", chains, one))
+
+    yield from repeat("r", results * chains, lambda r: (Store(totals.load(r), neutral, at=at),))
     yield from repeat("r", layout.register_count, add)
+    yield from repeat("r", results, join) if chains > 1 else ()
 
 
 def keep_in_first(stmt: Combine, operator: str, layout: Layout, thread: Expr, held: Buffer) -> Block:
