@@ -11,6 +11,7 @@ import argparse
 import json
 import statistics
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -29,15 +30,23 @@ def pytest_configure(config):
         config.getoption("kernel_times").write_text("")
 
 
-def first_call_hook():
-    """The class and method that every kernel's first call passes through."""
+def record_calls(patch, record):
+    """Has each call of a kernel go to `record(kernel, call)`, which is to make it."""
     import tilelang
 
-    if "tilewright" not in tilelang.__version__:
-        return tilelang.JITKernel, "__call__"
-    from tilewright.runtime.dispatch import Dispatcher
+    if "tilewright" in tilelang.__version__:
+        from tilewright.runtime.dispatch import Dispatcher
 
-    return Dispatcher, "_call"
+        # Eager calls skip the kernel object, but every call starts at its dispatcher's entry.
+        def recording_entry(dispatcher):
+            entry = vars(dispatcher)["entry"]
+            return lambda args: record(dispatcher, partial(entry, args))
+
+        entry = property(recording_entry, lambda dispatcher, value: vars(dispatcher).update(entry=value))
+        patch.setattr(Dispatcher, "entry", entry, raising=False)
+    else:
+        call = tilelang.JITKernel.__call__
+        patch.setattr(tilelang.JITKernel, "__call__", lambda own, *a, **k: record(own, partial(call, own, *a, **k)))
 
 
 def microseconds(call):
@@ -58,18 +67,17 @@ def microseconds(call):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    owner, method = first_call_hook()
-    original, calls = getattr(owner, method), {}
+    calls = {}
 
-    def recording(kernel, *args, **kwargs):
+    def record(kernel, call):
         if len(calls) < KERNELS_PER_TEST:
-            calls.setdefault(id(kernel), lambda: original(kernel, *args, **kwargs))
-        return original(kernel, *args, **kwargs)
+            calls.setdefault(id(kernel), call)
+        return call()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, method, recording)
+        record_calls(patch, record)
         result = yield
-    line = json.dumps({"test": item.nodeid, "kernels": [microseconds(call) for call in calls.values()]})
+    line = json.dumps({"test": item.nodeid, "kernels": [microseconds(call) for call in list(calls.values())]})
     with item.config.getoption("kernel_times").open("a") as file:
         file.write(line + "\n")
     return result

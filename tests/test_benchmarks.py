@@ -129,9 +129,13 @@ def test_the_public_plugin_times_each_kernel_of_a_passing_test_once(tmp_path):
     (tmp_path / "test_theirs.py").write_text(
         "import numpy as np\nfrom benchmarks.kernels.small import eager_add\n\n"
         "def test_passes():\n    for n in (5, 5, 9):\n        eager_add(*np.ones((2, n), 'float32'))\n\n"
+        "def test_again():\n    eager_add(*np.ones((2, 5), 'float32'))\n\n"
         "def test_fails():\n    assert eager_add(*np.ones((2, 3), 'float32')) is None\n"
     )
     plugins = ["-p", "benchmarks.public", "-p", "tilewright.compat", "--kernel-times", "times.jsonl"]
     environment = os.environ | {"PYTHONPATH": str(Path(public.__file__).parents[1])}
     subprocess.run([sys.executable, "-m", "pytest", *plugins], cwd=tmp_path, env=environment, capture_output=True)
-    assert public.read(tmp_path / "times.jsonl") == {"test_theirs.py::test_passes": [{"length": 5}, {"length": 9}]}
+    assert public.read(tmp_path / "times.jsonl") == {
+        "test_theirs.py::test_passes": [{"length": 5}, {"length": 9}],
+        "test_theirs.py::test_again": [{"length": 5}],
+    }
