@@ -66,9 +66,15 @@ def barrier(data: T.Tensor((n,), "int32")):
         T.sync_grid()
 
 
+@T.prim_func
+def paired(data: T.Tensor((n,), "int32")):
+    with T.ClusterKernel(n, cluster_dims=2) as block:
+        data[block] = T.block_rank_in_cluster()
+
+
 KERNELS = {
     "gemm": gemm(None, 128, None, "float16", block_m=64, block_n=64, block_k=32, stages=2, threads=128),
-    **{program.name: tilewright.compile(program) for program in (staged, scalars, barrier, programs.doubled)},
+    **{program.name: tilewright.compile(program) for program in (staged, scalars, barrier, paired, programs.doubled)},
 }
 
 
@@ -175,6 +181,14 @@ def test_scalars_of_every_kind(fake_driver, folder, library):
     out = zeros(gpu := fake_driver(), 1, dtype=np.float64)
     (launch,) = three_ways(gpu, folder, library, "scalars", out, 0.1, -0.3, 0.7, 0.9, -5, 2**64 - 2, True)
     assert {np.float16(0.1).tobytes(), ml_dtypes.bfloat16(-0.3).tobytes(), b"\xfb"} <= set(launch.parameters)
+
+
+@pytest.mark.parametrize("device", ["sm_80", "sm_90"])
+def test_clusters_are_launched_where_the_gpu_has_them(fake_driver, folder, library, device):
+    data = zeros(gpu := fake_driver(devices=[device]), 8, dtype=np.int32)
+    (launch,) = three_ways(gpu, folder, library, "paired", data, sizes=[8])
+    assert launch.cluster == ((2, 1, 1) if device == "sm_90" else None)
+    assert library("paired", data, 7) == ARGUMENT and "a multiple of the cluster's" in library.error
 
 
 def test_a_grid_barrier_is_cooperative_and_must_be_resident(fake_driver, folder, library):

@@ -179,3 +179,52 @@ def test_a_barrier_for_a_range_of_threads_that_is_no_role(warned):
     make(copies=True)
     with warned("control that differs between threads, so it waits only for threads 0 to 63"):
         make(copies=False)
+
+
+@pytest.mark.parametrize(
+    ("dims", "message"),
+    [
+        (4, "a multiple of the cluster's, which is 4, but is 6"),
+        ((3, 2), "along y"),
+        (9, "1 to 8 blocks"),
+        (0, "1 to 8"),
+    ],
+)
+def test_clusters_that_do_not_fit_the_grid(refused, dims, message):
+    with refused(message):
+
+        @T.prim_func
+        def kernel(x: Row):
+            with T.ClusterKernel(6, cluster_dims=dims) as block:  # here
+                x[block] = 0
+
+
+def test_a_grid_barrier_among_clusters(refused):
+    @T.prim_func
+    def kernel(x: Row):
+        with T.ClusterKernel(6, cluster_dims=2) as block:
+            x[block] = 0
+            T.sync_grid()  # here
+
+    with refused("a kernel with clusters cannot call T.sync_grid"):
+        tilewright.compile(kernel)
+
+
+def test_a_reducer_that_two_roles_add_into(refused):
+    @T.prim_func
+    def kernel(x: Row, y: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=256):
+            total = T.alloc_reducer((1,), "float32", op="sum")
+            T.clear(total)
+            with T.ws(0):
+                for i in T.Parallel(32):
+                    total[0] += x[i]
+            with T.ws(1):
+                for i in T.Parallel(32):
+                    total[0] += x[32 + i]
+            T.finalize_reducer(total)  # here
+            with T.ws(0):
+                T.copy(total, y)
+
+    with refused("separate ranges of threads add into total"):
+        tilewright.compile(kernel)

@@ -65,7 +65,7 @@ MISTAKES = {
     "sparse products are not supported": "T.gemm_sp(tile, tile, held)",
     "raw TMA descriptors": "T.create_tma_descriptor()",
     "single tensor-core instructions": "T.ptx_mma()",
-    "clusters are not supported": "T.cluster_sync()",
+    "blocks of a cluster are not supported": "T.cluster_sync()",
     "tensors at addresses computed at run time": "T.make_tensor(k[0], (4,))",
     "the attribute 'custom' of a program is not supported": 'T.func_attr({"custom": 1})',
     "`class` cannot be used in a kernel": "class Inner: pass",

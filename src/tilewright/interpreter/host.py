@@ -18,6 +18,7 @@ from tilewright.ir.expr import Var
 from tilewright.ir.program import BLOCKS_PER_SM, SM_COUNT, Kernel, Program
 from tilewright.ir.statements import Block, For, If, Let
 from tilewright.isa import meaning
+from tilewright.isa.escapes import Assert
 
 MULTIPROCESSORS = 3
 """Few, so that persistent loops take several trips."""
@@ -103,6 +104,9 @@ def _run_block(host: Lanes, block: Block, launches: dict[Kernel, Launch]) -> Non
                 launches[stmt](host)
             case Let():
                 host.define(stmt.var, host.value(stmt.value))
+            case Assert():
+                if not host.value(stmt.condition):
+                    raise ArgumentError(f"assertion failed: {stmt.message}".removesuffix(": "), stmt.at)
             case If():
                 _run_block(host, stmt.then if host.value(stmt.condition) else stmt.otherwise, launches)
             case For():

@@ -72,6 +72,8 @@ class Kernel(Stmt):
     """The user's CUDA text, which goes before the kernel."""
     band: tuple[Literal["row", "column"], int] | None = None
     """The user's hint to visit blocks in bands of this many."""
+    cluster: tuple[int, ...] = ()
+    """If given, the extents of the clusters in which blocks are launched. They divide the grid's."""
 
     # Set by lowering.
     shared_bytes: int = 0

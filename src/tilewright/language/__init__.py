@@ -143,6 +143,7 @@ from tilewright.language.functions import (
 from tilewright.language.launches import (
     ClusterKernel,
     Kernel,
+    block_rank_in_cluster,
     get_block_binding,
     get_block_bindings,
     get_block_extent,
@@ -298,7 +299,8 @@ __all__ = [  # noqa: RUF022
     "annotate_producer_reg_dealloc", "annotate_safe_value", "any_of", "any_sync", "asin", "asinh", "assume",
     "async_copy", "atan", "atan2", "atanh", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max",
     "atomic_min", "atomic_mul", "atomic_or", "atomic_store", "attr", "ballot", "ballot_sync", "barrier_arrive",
-    "barrier_wait", "bfloat16", "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool",
+    "barrier_wait", "bfloat16", "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor",
+    "block_rank_in_cluster", "bool",
     "breakpoint", "c2d_im2col", "call_extern", "call_pure_extern", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clear",
     "clz", "comm_reducer", "const", "copy", "copysign", "cos", "cosh", "cp_async_barrier_noinc", "cummax", "cumsum",
     "dec_max_nreg", "device_assert", "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dtypes", "dynamic",

@@ -72,6 +72,7 @@ class OpenKernel:
     thread: Var
     thread_extents: tuple[int, int, int]
     prelude: list[str]
+    cluster: tuple[int, ...] = ()
     band: tuple[Literal["row", "column"], int] | None = None
     layouts: dict[Buffer, tuple[Any, Position | None]] = field(default_factory=dict)
     safe_values: dict[Buffer, Expr] = field(default_factory=dict)

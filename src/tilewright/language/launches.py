@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from tilewright.ir import program
-from tilewright.ir.arithmetic import ONE, ZERO, less
+from tilewright.ir.arithmetic import FALSE, ONE, TRUE, ZERO, equal, less, maximum
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.statements import Role
 from tilewright.isa.base import WARP, WARPGROUP
+from tilewright.isa.escapes import Assert
 from tilewright.isa.sync import ThreadExit
 from tilewright.language.branches import only_if
 from tilewright.language.builder import Builder, OpenKernel, collective, current, error, inside_kernel
@@ -22,6 +23,7 @@ from tilewright.language.private_fragments import with_private_fragments
 from tilewright.language.scalars import Integer, Scalar, from_extent, from_index, is_scalar, to_index, to_int
 
 MOST_THREADS = 1024
+LARGEST_CLUSTER = 8
 
 
 @contextmanager
@@ -42,8 +44,6 @@ def Kernel(
         raise error("a kernel cannot be launched inside another kernel or a parallel loop")
     if is_cpu:
         raise error("is_cpu is not supported", "leave it out: any kernel runs on the CPU when given CPU arrays")
-    if cluster_dims is not None and math.prod([cluster_dims] if is_scalar(cluster_dims) else cluster_dims) != 1:
-        raise error("thread block clusters are not supported", "use T.Kernel without cluster_dims")
     if len(grid) > 3:
         raise error(f"a grid has at most 3 dimensions, not {len(grid)}", "merge two, and split the index with // and %")
     at, extents = builder.at, tuple(to_index(extent, "a grid's extent") for extent in grid or (1,))
@@ -52,7 +52,9 @@ def Kernel(
     blocks = tuple(map(Var.below, builder.take_names(*("bx", "by", "bz")[: len(extents)]), extents))
     shape = _block_shape(128 if threads is None else threads)
     thread = Var.below("tx", math.prod(shape))
-    builder.kernel = kernel = OpenKernel(extents, blocks, thread, shape, [*builder.prelude, *filter(None, [prelude])])
+    cluster = () if cluster_dims is None else _cluster_shape(builder, cluster_dims, extents)
+    preludes = [*builder.prelude, *filter(None, [prelude])]
+    builder.kernel = kernel = OpenKernel(extents, blocks, thread, shape, preludes, cluster)
     with builder.nested("kernel", *blocks, thread) as block:
         block.statements += builder.host_assertions
         builder.host_assertions = []
@@ -61,13 +63,37 @@ def Kernel(
     builder.kernel, builder.kernel_count = None, builder.kernel_count + 1
     name = f"{builder.name}_kernel" + (f"_{builder.kernel_count - 1}" if builder.kernel_count > 1 else "")
     text = "\n".join(dict.fromkeys(kernel.prelude))
-    launch = program.Kernel(name, extents, blocks, kernel.threads, thread, body, layouts, text, kernel.band, at=at)
+    launch = program.Kernel(
+        name, extents, blocks, kernel.threads, thread, body, layouts, text, kernel.band, cluster, at=at
+    )
     builder.emit(with_private_fragments(launch))
 
 
 def ClusterKernel(*grid: Integer, threads: Any = 128, cluster_dims: Any = None, prelude: str | None = None) -> Any:
-    """`T.Kernel`. Only clusters of one block are supported."""
+    """`T.Kernel`, launched in clusters of up to eight blocks. `cluster_dims` must divide the grid's extents."""
     return Kernel(*grid, threads=threads, prelude=prelude, cluster_dims=cluster_dims)
+
+
+def _cluster_shape(builder: Builder, dims: Any, grid: tuple[Expr, ...]) -> tuple[int, ...]:
+    shape = tuple(to_int(extent, "a cluster's extent") for extent in ((dims,) if is_scalar(dims) else dims))
+    if len(shape) > 3 or min(shape, default=1) < 1 or math.prod(shape) > LARGEST_CLUSTER:
+        raise error(f"a cluster has 1 to {LARGEST_CLUSTER} blocks in up to three dimensions, but cluster_dims={dims}")
+    for axis, side, extent in zip("xyz", shape, (*grid, ONE, ONE)):
+        rule = f"the grid's extent along {axis} must be a multiple of the cluster's, which is {side}"
+        divides = equal(maximum(extent, 0) % side, 0)
+        if divides is FALSE:
+            raise error(f"{rule}, but is {extent}", f"round it up, as in T.ceildiv(n, {side}) * {side}")
+        if divides is not TRUE:
+            builder.emit(Assert(divides, rule, at=builder.at))
+    return shape if math.prod(shape) > 1 else ()
+
+
+def block_rank_in_cluster() -> Scalar:
+    """The block's number in its cluster, with x running fastest."""
+    kernel, rank = _kernel("T.block_rank_in_cluster"), ZERO + 0
+    for block, side in reversed(list(zip(kernel.block_indices, kernel.cluster))):
+        rank = rank * side + block % side
+    return from_index(rank)
 
 
 def _block_shape(threads: Any) -> tuple[int, int, int]:

@@ -69,7 +69,7 @@ def _mbarrier(operand: Any) -> Address:
 def mbarrier_arrive(mbarrier: Tile | Element, cta_id: Any = None) -> None:
     """Each calling thread arrives once."""
     if cta_id is not None:
-        raise error("thread block clusters are not supported, so there is no `cta_id` to arrive at")
+        raise error("barriers between the blocks of a cluster are not supported, so `cta_id` cannot be given")
     _emit("mbarrier_arrive", mbarriers.MbarrierArrive, _mbarrier(mbarrier))
 
 

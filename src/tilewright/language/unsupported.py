@@ -11,7 +11,7 @@ _FEATURES = {
     ("gemm_sp",): "sparse products",
     ("create_tma_descriptor", "tma_load"): "raw TMA descriptors (T.tma_copy makes its own)",
     ("tcgen05", "alloc_tmem", "clc_", "mma_gemm_blockscaled"): "instructions newer than Hopper",
-    ("alloc_cluster", "cluster_", "block_rank_in_cluster"): "thread block clusters",
+    ("alloc_cluster", "cluster_"): "barriers and copies between the blocks of a cluster",
     ("ptx_mma", "ptx_wgmma", "ptx_ldmatrix", "mma_", "tvm_mma", "TensorCore", "WGMMA", "warpgroup_"): (
         "single tensor-core instructions (T.gemm, T.wgmma_gemm and T.wait_wgmma issue them)"
     ),

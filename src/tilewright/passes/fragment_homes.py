@@ -9,8 +9,8 @@ from dataclasses import replace
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, Role, Stmt
-from tilewright.ir.tiles import Gemm, Parallel
+from tilewright.ir.statements import Block, Role, Stmt, Store
+from tilewright.ir.tiles import Combine, Gemm, Parallel
 from tilewright.ir.traverse import (
     buffers_in,
     contains,
@@ -91,6 +91,23 @@ def replica_team(kernel: Kernel, buffer: Buffer) -> range:
                 fix="pass the values through shared memory",
             )
     return widest
+
+
+def check_reducer_teams(kernel: Kernel) -> Kernel:
+    """Each range of threads has a reducer of its own, so no wider team can finalize what ranges have added."""
+    uses = list(statements(kernel))
+    for finalize, team in uses:
+        if isinstance(finalize, Combine):
+            reducer = finalize.buffer
+            adders = {own for stmt, own in uses if isinstance(stmt, Store) and stmt.target.buffer is reducer}
+            inner = [own for own in adders if own != team and encloses(team, own)]
+            if any(one.stop <= other.start for one in inner for other in inner):
+                raise ProgramError(
+                    f"separate ranges of threads add into {reducer.name}, and their parts cannot be joined here",
+                    finalize.at,
+                    fix="finalize a reducer in each range, and join the results through shared memory",
+                )
+    return kernel
 
 
 def separate_teams(kernel: Kernel, context: Context) -> Kernel:

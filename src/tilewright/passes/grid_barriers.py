@@ -19,6 +19,7 @@ from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import (
     branch,
     contains,
+    find,
     map_blocks,
     renew,
     transform,
@@ -34,6 +35,9 @@ from tilewright.passes.uniformity import Uniformity
 def split_at_grid_barriers(kernel: Kernel) -> Kernel:
     if not contains(kernel.body, GridBarrier):
         return kernel
+    if kernel.cluster:
+        at = find(kernel.body, GridBarrier)[0].at
+        raise ProgramError("a kernel with clusters cannot call T.sync_grid()", at, fix="leave out cluster_dims")
 
     def rule(loop: Stmt, team: range) -> Block | None:
         if not isinstance(loop, Parallel) or not contains(loop.body, GridBarrier):

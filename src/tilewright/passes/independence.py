@@ -13,6 +13,8 @@ from tilewright.isa.sync import GridBarrier
 
 def blocks_are_independent(kernel: Kernel) -> bool:
     """False if a block has any means to wait for another, or to signal to one."""
+    if kernel.cluster:
+        return False
     written = {buffer for buffer in effects(kernel).writes if buffer.scope is Scope.GLOBAL}
     for stmt in walk(kernel.body):
         if isinstance(stmt, GridBarrier | Extern):

@@ -18,6 +18,7 @@ from tilewright.ir.program import Kernel, Program
 from tilewright.ir.statements import Block, For, If, Let, Stmt
 from tilewright.ir.tiles import Copy, Parallel, elementwise
 from tilewright.ir.traverse import branch, buffers_in, effects, expressions, map_blocks, substitute_in, transform, walk
+from tilewright.isa.escapes import Assert
 from tilewright.passes.coalescing import axes_by_contiguity
 from tilewright.passes.context import VECTOR_BYTES
 
@@ -93,7 +94,7 @@ def _iterations_per_thread(loop: Parallel) -> int:
 
 
 def verify_host_code(program: Program) -> Program:
-    """Outside kernels there may be only arithmetic on scalars, and control flow."""
+    """Outside kernels there may be only arithmetic on scalars, assertions and control flow."""
 
     def visit(block: Block) -> None:
         for stmt in block:
@@ -115,7 +116,7 @@ def verify_host_code(program: Program) -> Program:
                     stmt.at,
                     fix="move it inside `with T.Kernel(...)`",
                 )
-            if not isinstance(stmt, Kernel | For | If | Let):
+            if not isinstance(stmt, Kernel | For | If | Let | Assert):
                 raise ProgramError(
                     "this statement runs on the device, but is outside any kernel",
                     stmt.at,

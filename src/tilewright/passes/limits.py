@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import nodes
 from tilewright.ir.expr import Address, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Stmt
 from tilewright.ir.traverse import bound_by, buffers_in, expressions, map_blocks, walk
+from tilewright.passes.context import Context
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
@@ -32,3 +35,11 @@ def _check_memory(stmt: Stmt, computed: set[Var]) -> None:
         if isinstance(node, Op) and node.name == "select" and any(isinstance(arg, Address) for arg in node.args):
             message = "an address cannot be chosen at run time, since barriers and layouts depend on its buffer"
             raise ProgramError(message, stmt.at, fix="choose an index into one buffer, or put the call under an `if`")
+
+
+def fit_clusters(kernel: Kernel, context: Context) -> Kernel:
+    """Only inline CUDA can tell that a block is in a cluster, and that does not compile for a target without them."""
+    if not kernel.cluster or context.has("cluster"):
+        return kernel
+    context.remark("schedule", f"blocks are launched singly, since {context.arch} has no clusters", kernel.at, True)
+    return replace(kernel, cluster=())

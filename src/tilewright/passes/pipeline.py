@@ -23,14 +23,14 @@ from tilewright.passes.distribute import distribute
 from tilewright.passes.early_loads import start_loads_early
 from tilewright.passes.expand_tiles import expand_remaining_copies, expand_tiles
 from tilewright.passes.fast_math import approximate_math
-from tilewright.passes.fragment_homes import separate_teams, share_reinterpreted_fragments
+from tilewright.passes.fragment_homes import check_reducer_teams, separate_teams, share_reinterpreted_fragments
 from tilewright.passes.grid_barriers import split_at_grid_barriers
 from tilewright.passes.hand_copies import fit_hand_copies
 from tilewright.passes.host_values import hoist_host_values
 from tilewright.passes.infer_layouts import infer_layouts
 from tilewright.passes.launches import bind_loops, serialize_inner_loops, verify_host_code
 from tilewright.passes.lead_loads import lead_loads
-from tilewright.passes.limits import check_limits
+from tilewright.passes.limits import check_limits, fit_clusters
 from tilewright.passes.loop_forms import tidy_loops
 from tilewright.passes.masks import skip_masks
 from tilewright.passes.mistakes import warn_of_mistakes
@@ -58,6 +58,7 @@ Observer = Callable[[str, Program], None]
 
 PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     # Down to parallel loops, reductions, products and tile loads.
+    fit_clusters,
     fit_thread_count,
     share_reinterpreted_fragments,
     separate_teams,
@@ -121,7 +122,9 @@ def prepare(program: Program) -> Program:
     program = verify_host_code(bind_loops(replace(program, body=transform(program.body, unnest))))
     options = program.options
     program = _for_each_kernel(program, lambda k: join_roles_at_barriers(find_roles(check_limits(k)), options))
-    program = _for_each_kernel(program, lambda k: split_at_grid_barriers(warn_of_mistakes(k, options)))
+    program = _for_each_kernel(
+        program, lambda k: split_at_grid_barriers(warn_of_mistakes(check_reducer_teams(k), options))
+    )
     check(program)
     return program
 

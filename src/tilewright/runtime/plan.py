@@ -91,7 +91,11 @@ class MapArgument(TypedDict):
 Argument = PointerArgument | ValueArgument | MapArgument
 
 
-class Launch(TypedDict):
+class LaunchOptions(TypedDict, total=False):
+    cluster: list[int]
+
+
+class Launch(LaunchOptions):
     kind: Literal["launch"]
     function: str
     at: tuple[str, int] | None

@@ -95,7 +95,7 @@ class _Translator:
                 condition = self.formula(stmt.condition)
                 return {"kind": "require", "condition": condition, "message": stmt.message, "at": _place(stmt.at)}
             case Kernel():
-                return {
+                launch: plan.Launch = {
                     "kind": "launch",
                     "function": stmt.name,
                     "at": _place(stmt.at),
@@ -105,6 +105,9 @@ class _Translator:
                     "cooperative": stmt.cooperative,
                     "arguments": [self._argument(argument) for argument in traverse.arguments(stmt)],
                 }
+                if stmt.cluster:
+                    launch["cluster"] = list(stmt.cluster)
+                return launch
         raise InternalError(f"the host cannot run a {type(stmt).__name__}", stmt.at)
 
     def _argument(self, argument: Buffer | Var | TensorMap) -> plan.Argument:
