@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tilewright.ir.arithmetic import ZERO, equal, select
 from tilewright.ir.buffers import Buffer
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr, Var
-from tilewright.ir.statements import Block, If, Stmt
+from tilewright.ir.statements import Block, If, Stmt, Store
 from tilewright.ir.tiles import Copy
 from tilewright.isa.base import WARP
 from tilewright.isa.moves import StoreMatrix, VectorMove
@@ -17,7 +18,7 @@ from tilewright.isa.warp import Elect
 from tilewright.layout import Layout
 from tilewright.passes import tensor_maps
 from tilewright.passes.products import Tiling
-from tilewright.passes.rewriting import repeat
+from tilewright.passes.rewriting import repeat, temporary
 
 
 def panel_stores(copy: Copy, layout: Layout, thread: Expr, registers: Buffer) -> Block:
@@ -38,8 +39,18 @@ def panel_stores(copy: Copy, layout: Layout, thread: Expr, registers: Buffer) ->
             return (StoreMatrix(row, registers.address(first + column * 8), 4, at=at),)
 
         def pair(n: Expr) -> Block:
-            place = scratch.address(warp, slot, lane // 4 + n % 2 * 8, n // 2 * 8 + lane % 4 * 2)
-            return (VectorMove(place, registers.address(first + n * 2), 8, at=at),)
+            """Under the widest swizzle, neighbouring rows' pairs share banks, so odd rows start half a panel on."""
+
+            shift = lane // 4 % 2 * 4 if row_bytes == 128 else ZERO
+            chosen = temporary("pair", 2, scratch.dtype)
+
+            def choose(half: Expr) -> Block:
+                own, opposite = (registers.load(first + m % (width // 4) * 2 + half) for m in (n, n + 4))
+                return (Store(chosen.load(half), select(equal(shift, 0), own, opposite), at=at),)
+
+            column = (n + shift) // 2 * 8 % width + lane % 4 * 2
+            place = scratch.address(warp, slot, lane // 4 + n % 2 * 8, column)
+            return (*repeat("half", 2, choose), VectorMove(place, chosen.address(0), 8, at=at))
 
         where = tensor_maps.coordinates(copy.target.indices(corner))
         yield from (BulkWait(kept - 1, at=at), WarpBarrier(at=at))
