@@ -157,8 +157,10 @@ def attention():
 
 def rows():
     kinds = ("rms_norm", "layer_norm", "softmax")
+    shapes = ((16384, 8192), (131072, 768), (32768, 5120), (4096, 32768), (32768, 4099))
     return [
-        *(RowOp(kind, *shape) for kind in kinds for shape in ((16384, 8192), (131072, 768))),
+        *(RowOp(kind, *shape) for kind in kinds for shape in shapes),
         RowOp("softmax", 2048, 50257),
+        RowOp("softmax", 1024, 128256),
         *(titled("gradients of", RowGradients(kind, 32768, 4096)) for kind in kinds),
     ]

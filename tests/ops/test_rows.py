@@ -46,16 +46,34 @@ def test_layer_norm_of_rows_far_from_zero_without_eps(device):
 
 
 @plain_modes
-def test_softmax_of_long_rows_that_begin_masked(device):
-    x = random(device, torch.float32, 2, 50257) * 3 - 500
+@pytest.mark.parametrize("cols", [50257, 70001], ids=["in shared memory", "read twice"])
+def test_softmax_of_long_rows_that_begin_masked(device, cols):
+    x = random(device, torch.float32, 2, cols) * 3 - 500
     x[0, :20000] = -torch.inf
     compare(ops.softmax, partial(torch.softmax, dim=-1), x, tolerance=1e-4)
 
 
 @plain_modes
-@pytest.mark.parametrize("cols", [33001, 70001], ids=["in shared memory", "read twice"])
+@pytest.mark.parametrize("cols", [2051, 33001, 120001], ids=["short", "in shared memory", "read twice"])
 def test_softmax_of_long_rows_that_start_off_16_bytes(device, cols):
     compare(ops.softmax, partial(torch.softmax, dim=-1), random(device, torch.bfloat16, 3, cols), tolerance=2e-2)
+
+
+@every_mode
+@pytest.mark.parametrize("cols", [16387, 20480])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_staged_row_sees_nothing_of_its_neighbours(device, dtype, cols):
+    x, weight, bias = (random(device, dtype, *shape, seed=len(shape)) for shape in ((5, cols), (cols,), (cols,)))
+    x += 30
+    x[1::2] = torch.nan
+    softmax = partial(torch.softmax, dim=-1)
+    for op, reference, affine in (
+        (ops.rms_norm, rms_norm, [weight]),
+        (ops.layer_norm, layer_norm, [weight, bias]),
+        (ops.softmax, softmax, []),
+    ):
+        want = reference(*(tensor.double() for tensor in (x, *affine))).to(dtype)
+        torch.testing.assert_close(op(x, *affine), want, equal_nan=True, rtol=2e-3, atol=1e-4 if affine else 1e-7)
 
 
 def test_softmax_along_another_axis_of_a_numpy_array():

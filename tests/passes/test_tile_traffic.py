@@ -8,11 +8,13 @@ import tilewright.language as T
 from tests.support.modes import ON_GPU, SIMULATED, every_mode, modes
 from tests.support.remarks import lowered, said
 from tilewright.ir.arithmetic import substitute
+from tilewright.ir.buffers import Scope
 from tilewright.ir.expr import Const
-from tilewright.ir.traverse import walk
-from tilewright.isa.moves import AsyncCopy, AsyncWait
+from tilewright.ir.traverse import find, kernels, walk
+from tilewright.isa.moves import AsyncCopy, AsyncWait, VectorMove
 from tilewright.isa.tensor_core import Wgmma
 from tilewright.isa.tma import TensorLoad
+from tilewright.ops.programs.gemm import gemm
 
 M, N, K, TILE = 200, 64, 96, 64
 on_hopper = modes(SIMULATED[1], ON_GPU[0])
@@ -177,3 +179,16 @@ def test_tma_reaches_no_tensor_that_is_longer_than_it_can_count():
     (load,) = (stmt for stmt in walk(lowered(kernel).body) if isinstance(stmt, TensorLoad))
     (size,) = (height := load.tensor_map.extents[1]).variables
     assert [substitute(height, {size: Const(n)}).value for n in (2**30, 2**31)] == [2**30, 0]
+
+
+def test_a_float32_result_is_staged_without_bank_conflicts():
+    kernel = gemm(128, 128, 64, "float16", "float32", block_m=64, block_n=128, threads=128)
+    (launch,) = kernels(lowered(kernel))
+    moves = [move for move in find(launch.body, VectorMove) if move.target.buffer.scope is Scope.SHARED]
+    assert moves
+    for move in moves:
+        (offset,) = move.target.args
+        for trip in range(8):
+            others = {var: Const(trip % (var.high + 1), var.dtype) for var in offset.variables}
+            words = [substitute(offset, others | {launch.thread: Const(lane)}).low for lane in range(16)]
+            assert len({word // 2 % 16 for word in words}) == 16  # half a warp's 8-byte stores go together

@@ -30,6 +30,7 @@ from tilewright.ops.programs.gemm import gemm
 from tilewright.ops.programs.layer_norm import layer_norm
 from tilewright.ops.programs.norm_backward import norm_backward as norm_backward_program
 from tilewright.ops.programs.rms_norm import rms_norm
+from tilewright.ops.programs.staged_rows import staged_norm, staged_softmax
 
 
 @functools.cache
@@ -143,11 +144,14 @@ def attention_decode(
 
 
 def norm(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
-    y, cols = empty(x), x.shape[1]
-    if cols:
+    y, cols, size = empty(x), x.shape[1], DTYPES[dtype_of(x)].bytes
+    if cols > _tiles.LONGEST_QUICK_ROW and (tiles := _tiles.staged_rows(_tiles.card_of(x), cols, size)):
+        kernel = _kernel(staged_norm, None, cols, *map(optional_dtype, (x, weight, bias)), eps, centre, **tiles)
+        kernel(*map(contiguous, (x, weight, bias)), y)
+    elif cols:
         affine = (weight, bias) if centre else (weight,)
         dtypes = map(optional_dtype, (x, *affine))
-        kernel = _kernel(layer_norm if centre else rms_norm, None, cols, *dtypes, eps, **_tiles.rows(cols))
+        kernel = _kernel(layer_norm if centre else rms_norm, None, cols, *dtypes, eps, **_tiles.held_rows(cols, size))
         kernel(*map(contiguous, (x, *affine)), y)
     return y
 
@@ -170,12 +174,16 @@ def norm_backward(
 
 
 def softmax(x: Array) -> Array:
-    y, cols = empty(x), x.shape[1]
-    if cols > _tiles.LONGEST_HELD_ROW:
-        tiles = _tiles.long_rows(_tiles.card_of(x), cols, DTYPES[dtype_of(x)].bytes)
-        _kernel(softmaxes.long_softmax, None, cols, dtype_of(x), **tiles)(contiguous(x), y)
-    elif cols:
-        _kernel(softmaxes.softmax, None, cols, dtype_of(x), **_tiles.rows(cols))(contiguous(x), y)
+    y, cols, size = empty(x), x.shape[1], DTYPES[dtype_of(x)].bytes
+    awkward = cols > _tiles.LONGEST_QUICK_ROW or (cols > 2048 and cols * size % 16)
+    if awkward and (tiles := _tiles.staged_rows(_tiles.card_of(x), cols, size)):
+        program = staged_softmax
+    elif cols > _tiles.LONGEST_HELD_ROW:
+        program, tiles = softmaxes.long_softmax, {}
+    else:
+        program, tiles = softmaxes.softmax, _tiles.held_rows(cols, size)
+    if cols:
+        _kernel(program, None, cols, dtype_of(x), **tiles)(contiguous(x), y)
     return y
 
 

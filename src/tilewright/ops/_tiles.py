@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from tilewright.cuda import driver
 from tilewright.cuda.architecture import architecture
 from tilewright.ops._arrays import Array, gpu_of
+from tilewright.ops.programs.staged_rows import tiles_over
 from tilewright.runtime import targets
 
 Shape = dict[str, Any]
 EXACT_SIZES = 4
 LONGEST_HELD_ROW = 32768
+LONGEST_QUICK_ROW = 16384
+"""A longer row leaves the registers no room for a second block, so it is quicker in shared memory."""
 
 
 class Card(NamedTuple):
@@ -100,10 +103,16 @@ def attention_decode(card: Card, sequences: int, seq_k: int, dim: int) -> Shape:
     return {"splits": splits, **_attention_shape(16, 32 if dim <= 128 else 16, 2, 32)}
 
 
-def long_rows(card: Card, cols: int, element_bytes: int) -> Shape:
-    """A row is read only once if two blocks can each keep one in shared memory."""
-    padded = -(-(cols + 7) // 8192) * 8192
-    return {"block_cols": 8192, "threads": 512, "staged": padded * element_bytes + 1024 <= card.shared_bytes // 2}
+def staged_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:
+    """None if a row does not fit in shared memory."""
+    threads = min(max(power_of_two(cols // 64), 64), 512)
+    held_bytes = tiles_over(cols, 8 * threads) * 8 * threads * element_bytes
+    return {"threads": threads} if held_bytes + 1024 <= card.shared_bytes else None
+
+
+def held_rows(cols: int, element_bytes: int) -> Shape:
+    """Long rows give each thread 128 bytes, so that several blocks fit on a multiprocessor and take turns to load."""
+    return rows(cols, 128 // element_bytes if cols > 4096 else 32)
 
 
 def rows(cols: int, per_thread: int = 32) -> Shape:

@@ -1,7 +1,9 @@
-"""Softmax along rows, and its gradient. A row that fits one tile is read once, and a longer one twice."""
+"""Softmax along rows, and its gradient. A row that fits in shared memory but not in registers is for `staged_rows`."""
 
 import tilewright
 import tilewright.language as T
+
+from .staged_rows import aligned_start, tiles_over
 
 FAST_MATH = {tilewright.PassConfigKey.TL_ENABLE_FAST_MATH: True}
 
@@ -31,10 +33,10 @@ def softmax(rows, cols, dtype="bfloat16", block_rows=1, threads=256):
 
 
 @tilewright.jit(pass_configs=FAST_MATH)
-def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512, staged=False):
-    """Walks each row twice: for its maximum and sum, then to write it. A `staged` row waits in shared memory."""
+def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512):
+    """Walks each row twice: for its maximum and sum, then to write it."""
     rows = T.dynamic("rows") if rows is None else rows
-    tiles = -(-(cols + 7 * bool(cols % 8)) // block_cols)
+    tiles = tiles_over(cols, block_cols)
 
     @T.prim_func
     def long_softmax(X: T.Tensor((rows, cols), dtype), Y: T.Tensor((rows, cols), dtype)):
@@ -45,15 +47,11 @@ def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512, sta
             previous = T.alloc_fragment((1,), "float32")
             total = T.alloc_fragment((1,), "float32")
 
-            # Tiles start up to seven elements before the row, where 16-byte accesses can.
-            start, early = T.int64(row) * cols // 8 * 8, row % 8 * cols % 8
-            if staged:
-                held = T.alloc_shared((tiles * block_cols,), dtype)
-                T.copy(flat_x[start], held)
+            start, early = aligned_start(row, cols)
             T.fill(peak, -T.max_value("float32"))  # finite, so that a stretch of masked entries gives no NaN
             T.clear(total)
             for tile in T.serial(tiles):
-                T.copy(held[tile * block_cols] if staged else flat_x[start + tile * block_cols], x)
+                T.copy(flat_x[start + tile * block_cols], x)
                 for j in T.Parallel(block_cols):
                     column = tile * block_cols + j - early
                     x[j] = T.if_then_else(column >= 0 and column < cols, x[j], -T.infinity("float32"))
@@ -64,7 +62,7 @@ def long_softmax(rows, cols, dtype="bfloat16", block_cols=8192, threads=512, sta
                 total[0] *= T.exp(previous[0] - peak[0])
                 T.reduce_sum(x, total, dim=0, clear=False)
             for tile in T.serial(tiles):
-                T.copy(held[tile * block_cols] if staged else flat_x[start + tile * block_cols], x)
+                T.copy(flat_x[start + tile * block_cols], x)
                 for j in T.Parallel(block_cols):
                     column = tile * block_cols + j - early
                     if column >= 0 and column < cols:

@@ -1,0 +1,113 @@
+"""Softmax and the norms of long or unaligned rows, each of which waits in shared memory so that it is read once.
+
+A block's tiles start up to seven elements before its row, where 16-byte accesses can. Each thread gathers its own
+share of a maximum or a sum over all the tiles, so the block reduces only once for each.
+"""
+
+import tilewright
+import tilewright.language as T
+
+FAST_MATH = {tilewright.PassConfigKey.TL_ENABLE_FAST_MATH: True}
+
+
+def tiles_over(cols: int, block_cols: int) -> int:
+    return -(-(cols + 7 * bool(cols % 8)) // block_cols)
+
+
+def aligned_start(row, cols):
+    """Where a row's tiles start in the flat tensor, and by how many elements that is early."""
+    return T.int64(row) * cols // 8 * 8, row % 8 * cols % 8
+
+
+@T.macro
+def stage(flat, held, start, early, cols, filler):
+    """Loads a row, with `filler` on both sides of it."""
+    T.copy(flat[start], held)
+    for j in T.Parallel(held.shape[0] - cols):
+        held[T.if_then_else(j < early, j, cols + j)] = filler
+
+
+@tilewright.jit(pass_configs=FAST_MATH)
+def staged_softmax(rows, cols, dtype="bfloat16", threads=512):
+    """`rows` may be None."""
+    rows = T.dynamic("rows") if rows is None else rows
+    block_cols = 8 * threads
+    tiles = tiles_over(cols, block_cols)
+
+    @T.prim_func
+    def staged_softmax(X: T.Tensor((rows, cols), dtype), Y: T.Tensor((rows, cols), dtype)):
+        flat_x, flat_y = T.view(X, (rows * cols,)), T.view(Y, (rows * cols,))
+        with T.Kernel(rows, threads=threads) as row:
+            held = T.alloc_shared((tiles * block_cols,), dtype)
+            parts = T.alloc_fragment((block_cols,), "float32")
+            peak = T.alloc_fragment((1,), "float32")
+            total = T.alloc_fragment((1,), "float32")
+
+            start, early = aligned_start(row, cols)
+            stage(flat_x, held, start, early, cols, -T.infinity(dtype))
+            T.fill(parts, -T.infinity("float32"))
+            for tile in T.serial(tiles):
+                for j in T.Parallel(block_cols):
+                    parts[j] = T.max(parts[j], held[tile * block_cols + j])
+            T.reduce_max(parts, peak, dim=0)
+            T.clear(parts)
+            for tile in T.serial(tiles):
+                for j in T.Parallel(block_cols):
+                    parts[j] += T.exp(held[tile * block_cols + j] - peak[0])
+            T.reduce_sum(parts, total, dim=0)
+            for tile in T.serial(tiles):
+                for j in T.Parallel(block_cols):
+                    at = tile * block_cols + j
+                    if at >= early and at < early + cols:
+                        flat_y[start + at] = T.exp(held[at] - peak[0]) / total[0]
+
+    return staged_softmax
+
+
+@tilewright.jit
+def staged_norm(rows, cols, dtype="bfloat16", weight_dtype=None, bias_dtype=None, eps=1e-5, centre=True, threads=512):
+    """Layer normalisation, or without `centre` the root-mean-square one. The rest is as in `layer_norm`."""
+    rows = T.dynamic("rows") if rows is None else rows
+    block_cols = 8 * threads
+    tiles = tiles_over(cols, block_cols)
+
+    @T.prim_func
+    def staged_norm(
+        X: T.Tensor((rows, cols), dtype),
+        weight: T.Tensor((cols,), weight_dtype or dtype),
+        bias: T.Tensor((cols,), bias_dtype or dtype),
+        Y: T.Tensor((rows, cols), dtype),
+    ):
+        flat_x, flat_y = T.view(X, (rows * cols,)), T.view(Y, (rows * cols,))
+        with T.Kernel(rows, threads=threads) as row:
+            held = T.alloc_shared((tiles * block_cols,), dtype)
+            parts = T.alloc_fragment((block_cols,), "float32")
+            mean = T.alloc_fragment((1,), "float32")
+            factor = T.alloc_fragment((1,), "float32")
+
+            start, early = aligned_start(row, cols)
+            stage(flat_x, held, start, early, cols, 0)
+            T.clear(mean)
+            if centre:
+                T.clear(parts)
+                for tile in T.serial(tiles):
+                    for j in T.Parallel(block_cols):
+                        parts[j] += held[tile * block_cols + j]
+                T.reduce_sum(parts, mean, dim=0)
+                mean[0] *= 1 / cols
+            T.clear(parts)
+            for tile in T.serial(tiles):
+                for j in T.Parallel(block_cols):
+                    at = tile * block_cols + j
+                    if not centre or (at >= early and at < early + cols):
+                        parts[j] += (held[at] - mean[0]) * (held[at] - mean[0])
+            T.reduce_sum(parts, factor, dim=0)
+            factor[0] = T.rsqrt(factor[0] / cols + eps)
+            for tile in T.serial(tiles):
+                for j in T.Parallel(block_cols):
+                    at = tile * block_cols + j
+                    if at >= early and at < early + cols:
+                        scaled = (held[at] - mean[0]) * factor[0] * (weight[at - early] if weight_dtype else 1)
+                        flat_y[start + at] = scaled + (bias[at - early] if bias_dtype else 0)
+
+    return staged_norm
