@@ -45,8 +45,14 @@ def record_calls(patch, record):
         entry = property(recording_entry, lambda dispatcher, value: vars(dispatcher).update(entry=value))
         patch.setattr(Dispatcher, "entry", entry, raising=False)
     else:
-        call = tilelang.JITKernel.__call__
-        patch.setattr(tilelang.JITKernel, "__call__", lambda own, *a, **k: record(own, partial(call, own, *a, **k)))
+        from tilelang.jit.adapter import BaseKernelAdapter
+
+        def recording(call):
+            return lambda own, *a, **k: record(getattr(own, "adapter", own), partial(call, own, *a, **k))
+
+        # Its profiler skips the kernel object, and calls that object's adapter.
+        for owner in (tilelang.JITKernel, BaseKernelAdapter):
+            patch.setattr(owner, "__call__", recording(owner.__call__))
 
 
 def microseconds(call):
@@ -77,7 +83,9 @@ def pytest_runtest_call(item):
     with pytest.MonkeyPatch.context() as patch:
         record_calls(patch, record)
         result = yield
-    line = json.dumps({"test": item.nodeid, "kernels": [microseconds(call) for call in list(calls.values())]})
+    line = json.dumps(
+        {"test": f"{item.path.name}::{item.name}", "kernels": [microseconds(call) for call in list(calls.values())]}
+    )
     with item.config.getoption("kernel_times").open("a") as file:
         file.write(line + "\n")
     return result
