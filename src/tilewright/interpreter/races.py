@@ -167,7 +167,24 @@ class SharedRaces:
     def start_load(self, lanes: Lanes, place: Place, rows: Any, thread: int, agent: int) -> None:
         use = _Use(lanes, "TMA load", place, self._chunk_grains(rows), thread, thread // WARP)
         self._check_writing(use)
+        self._check_fenced(use, self._writes, 0, use.grains[self._needs_fence[use.grains]])
+        if reads := self._others.get("read"):
+            for row in np.flatnonzero(reads.rows).tolist():
+                self._check_fenced(use, reads, row, use.grains[0])
         self._record_write(use, agent, needs_fence=False)
+
+    def _check_fenced(self, use: _Use, latest: _Latest, row: int, grains: Any) -> None:
+        """A barrier alone does not order the threads' own accesses before those of TMA and `wgmma`."""
+        agents, times = latest.agent[row, grains], latest.time[row, grains]
+        unfenced = np.atleast_2d(self._clocks.unordered(use.warps, agents, times, FENCED)).any(axis=0)
+        if unfenced.any():
+            grain = grains[unfenced.argmax()]
+            earlier, at = list(self._sites)[latest.site[row, grain]]
+            raise ExecutionError(
+                f"no proxy fence stands between this {use.kind} of {self._element(use, grain)} in {use.lanes.where()} "
+                f"and the {earlier} by {self._clocks.name(latest.agent[row, grain])}" + f" at {at}" * bool(at),
+                fix="have those threads run a proxy fence after their accesses, and before the barrier",
+            )
 
     def start_reading(self, lanes: Lanes, kind: str, place: Place, rows: Any, issuers: Any, agents: Any) -> None:
         """A TMA store or a `wgmma`: each of `agents` reads all the chunks, for a thread or warp of `issuers`."""
@@ -175,15 +192,5 @@ class SharedRaces:
         warps = np.where(issuers < clocks.first_warp, issuers // WARP, issuers - clocks.first_warp)
         use = _Use(lanes, kind, place, self._chunk_grains(rows), issuers, warps)
         self._check_reading(use)
-        if (ordinary := use.grains[self._needs_fence[use.grains]]).size:
-            writes = self._writes
-            unfenced = clocks.unordered(warps, writes.agent[0, ordinary], writes.time[0, ordinary], FENCED).any(axis=0)
-            if unfenced.any():
-                grain = ordinary[unfenced.argmax()]
-                earlier, at = list(self._sites)[writes.site[0, grain]]
-                raise ExecutionError(
-                    f"no proxy fence stands between this {kind} of {self._element(use, grain)} in {lanes.where()} and "
-                    f"the {earlier} by {clocks.name(writes.agent[0, grain])}" + f" at {at}" * bool(at),
-                    fix="have each writer run a proxy fence after its writes, and before the barrier",
-                )
+        self._check_fenced(use, self._writes, 0, use.grains[self._needs_fence[use.grains]])
         self._table(kind).record(warps, use.grains, agents[:, None], clocks.now, self._site(use))

@@ -171,7 +171,7 @@ class PrefetchMap(Instruction):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProxyFence(Instruction):
-    """Orders this thread's ordinary writes to shared memory before TMA and `wgmma` operations that follow them."""
+    """Orders the ordinary accesses to shared memory that happen before it, before the TMA and `wgmma` work after it."""
 
     def cuda(self, out: Writer) -> str:
         return ptx(out, "proxy_fence", "fence.proxy.async.shared::cta;")

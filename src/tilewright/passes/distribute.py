@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from tilewright.ir.arithmetic import ONE, ZERO, all_of, ceildiv, equal, less, substitute
 from tilewright.ir.buffers import Buffer, Scope
@@ -29,12 +29,14 @@ from tilewright.isa.escapes import Print
 from tilewright.isa.mbarrier import MbarrierExpect
 from tilewright.isa.sync import Barrier
 from tilewright.isa.tensor_core import PinRegisters, WgmmaWait
-from tilewright.isa.tma import BulkCommit, BulkWait, TensorLoad, TensorStore
+from tilewright.isa.tma import BulkCommit, BulkWait, ProxyFence, TensorLoad, TensorStore
 from tilewright.layout import Layout
 from tilewright.layout.digits import places
 from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context
+from tilewright.passes.footprints import touched_by_lanes
 from tilewright.passes.matrix_moves import matrix_move
+from tilewright.passes.pack_shared import overlap
 from tilewright.passes.panels import by_one_lane, panel_stores
 from tilewright.passes.product_steps import ProductSteps
 from tilewright.passes.reducers import only_contributes
@@ -60,6 +62,11 @@ class _Distributor:
         self._layouts = {b: layout for b in fragments if isinstance(layout := kernel.layouts.get(b), Layout)}
         self.registers = {b: local(b.name, (layout.register_count,), b.dtype) for b, layout in self._layouts.items()}
         self._products = ProductSteps(kernel.layouts, self.registers)
+
+    @cached_property
+    def _touched_by_lanes(self) -> list[range]:
+        touched = touched_by_lanes(self._kernel.body)
+        return [span for buffer, span in self._kernel.placement.items() if buffer in touched]
 
     def lower(self, stmt: Stmt, team: range) -> Iterable[Stmt] | None:
         if isinstance(stmt, Parallel):
@@ -168,7 +175,10 @@ class _Distributor:
         assert isinstance(plan, Boxes), plan
         if (barrier := copy.barrier) is not None:
             expect = MbarrierExpect(barrier, Const(plan.size_bytes), at=at)
-            work = (expect, *plan.issue(partial(TensorLoad, barrier=barrier, at=at)))
+            # The threads' last accesses to these bytes may still be under way, even after a barrier.
+            span = self._kernel.placement[copy.target.buffer.root]
+            fence = [ProxyFence(at=at)] * any(overlap(span, other) for other in self._touched_by_lanes)
+            work = (*fence, expect, *plan.issue(partial(TensorLoad, barrier=barrier, at=at)))
         else:
             work = (*plan.issue(partial(TensorStore, at=at)), BulkCommit(at=at))
         own = team_thread(self._kernel, team) - team.start

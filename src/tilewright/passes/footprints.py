@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,10 +13,10 @@ from tilewright.ir.arithmetic import substitute
 from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.expr import Element, Expr, Load, Var
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import For, Stmt
+from tilewright.ir.statements import Block, For, Stmt
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Copy, Parallel
-from tilewright.ir.traverse import Operand, buffer_of, effects, read_by, walk
+from tilewright.ir.traverse import Operand, buffer_of, effects, expressions, read_by, walk
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.moves import AsyncCopy
 from tilewright.isa.tensor_core import WgmmaWait
@@ -164,3 +164,14 @@ def _are_apart(a: Operand, b: Operand) -> bool:
     if not isinstance(a, Element) or not isinstance(b, Element) or a.buffer is not b.buffer:
         return False
     return any(x.high < y.low or y.high < x.low for x, y in zip(a.args, b.args))
+
+
+def touched_by_lanes(block: Block) -> frozenset[Buffer]:
+    """What threads read or write themselves, and not through TMA or `wgmma`, once plain copies have become loops."""
+
+    def own(stmt: Stmt) -> Iterable[Buffer]:
+        if stmt.blocks or isinstance(stmt, Copy) or getattr(stmt, "unit", None) == "wgmma":
+            return (buffer for expr in expressions(stmt) for buffer in expr.roots)
+        return effects(stmt).buffers
+
+    return frozenset(buffer for stmt in walk(block) for buffer in own(stmt))

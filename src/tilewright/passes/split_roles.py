@@ -21,21 +21,20 @@ from tilewright.ir.tiles import Copy
 from tilewright.ir.traverse import (
     branch,
     effects,
-    expressions,
     find,
     map_blocks,
     map_expressions,
     renew,
     transform,
-    walk,
 )
 from tilewright.isa.atomics import Atomic
 from tilewright.isa.base import WARP
 from tilewright.isa.mbarrier import MbarrierArrive, MbarrierExpect, MbarrierWait
 from tilewright.isa.sync import SetRegisters, WarpBarrier
-from tilewright.isa.tma import TensorLoad
+from tilewright.isa.tma import ProxyFence, TensorLoad
 from tilewright.isa.warp import Shuffle
 from tilewright.passes.context import Context, Tactic
+from tilewright.passes.footprints import touched_by_lanes
 from tilewright.passes.panels import by_one_lane
 from tilewright.passes.register_budget import budget, resident_blocks
 from tilewright.passes.rewriting import local
@@ -123,13 +122,6 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
     )
 
 
-def _touched_by_lanes(stmt: Stmt) -> frozenset[Buffer]:
-    """What its threads read or write themselves, and not through TMA or `wgmma`."""
-    if stmt.blocks or isinstance(stmt, Copy) or getattr(stmt, "unit", None) == "wgmma":
-        return frozenset(buffer for expr in expressions(stmt) for buffer in expr.roots)
-    return effects(stmt).buffers
-
-
 class _Splitter:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self._kernel, self._context = kernel, context
@@ -139,7 +131,7 @@ class _Splitter:
         renamed = {tile: stack for stacks in self._stacks.values() for tile, stack in stacks.items()}
         self.layouts = {renamed.get(buffer, buffer): layout for buffer, layout in kernel.layouts.items()}
         self.placement = {renamed.get(buffer, buffer): span for buffer, span in kernel.placement.items()}
-        self._touched_by_lanes = {buffer for stmt in walk(kernel.body) for buffer in _touched_by_lanes(stmt)}
+        self._touched_by_lanes = touched_by_lanes(kernel.body)
 
     def producer(self) -> Block:
         def rule(fill: Stmt) -> Iterator[Stmt] | None:
@@ -156,6 +148,8 @@ class _Splitter:
             assert isinstance(plan, Boxes), plan
             plans.append((plan, copy.at))
         yield from acquire
+        if not self._touched_by_lanes.isdisjoint(fill.ring.buffers):
+            yield ProxyFence(at=fill.at)  # a warp's arrival can overtake its loads, and so could TMA
         yield MbarrierExpect(full, Const(sum(plan.size_bytes for plan, _ in plans)), arrive=True, at=fill.at)
         for plan, at in plans:
             yield from plan.issue(partial(TensorLoad, barrier=full, at=at))
