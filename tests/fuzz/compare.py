@@ -48,7 +48,7 @@ def _running(way):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", TilewrightWarning)
-            warnings.filterwarnings("ignore", ".*is out of bounds (every time|for dim.* of `[xy])")  # a ragged edge
+            warnings.filterwarnings("ignore", ".*is out of bounds (every time|for dim.* of `(x|y|table))")  # reads 0
             yield
     except (Disagreement, SharedMemoryExceeded):
         raise
