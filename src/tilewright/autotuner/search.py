@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from tilewright.autotuner import jobs
+from tilewright.autotuner import choices, jobs
 from tilewright.autotuner.probe import Probe
 from tilewright.cuda import driver
 from tilewright.diagnostics import ArgumentError, TilewrightError
@@ -95,6 +95,12 @@ class _Candidate:
         ordinal = dispatch.device_of(self.call)
         return None if ordinal == HOST else driver.Device(ordinal)
 
+    @property
+    def place(self) -> str:
+        """The model of GPU that runs it, or the one that is simulated."""
+        device = self.device
+        return f"{device.name} x{device.sm_count}" if device else os.environ.get("TILEWRIGHT_SIMULATE", "")
+
     @functools.cached_property
     def _wanted(self) -> dict[str, Any]:
         assert self.device
@@ -141,18 +147,35 @@ class Search:
         self._failures: dict[int, BaseException] = {}
         self._inputs: dict[str, Sequence[Any]] = {}
 
-    def run(self) -> AutotuneResult:
+    def run(self, source: str, arguments: Mapping[str, Any]) -> AutotuneResult:
+        """The function's `source` and its compile-time `arguments` are how a later release knows this search."""
         candidates = self._trace()
         entry = cache.read(key := self._key(candidates))
         if entry is None:
-            entry = cache.Entry(self._measure(self._compile(candidates)))
+            uses = (choices.use(each.place, each.inputs) for each in candidates)
+            lasting_key = choices.key(source, arguments, self._configs, uses)
+            entry = cache.Entry(self._choose(candidates, choices.inherited(lasting_key)))
             # A timeout may be the fault of a busy machine, and should not decide for ever.
             if not any(isinstance(error, TimeoutError) for error in self._failures.values()):
                 cache.write(key, entry)
+                choices.keep(lasting_key, entry.header)
         number, latency, ref_latency = (entry.header[name] for name in ("best", "latency", "ref_latency"))
         kernel, config = next(each.kernel for each in candidates if each.number == number), self._configs[number]
         kernel.config, kernel.latency, kernel.ref_latency = config, latency, ref_latency
         return AutotuneResult(kernel, config, latency, ref_latency)
+
+    def _choose(self, candidates: list[_Candidate], inherited: int | None) -> dict[str, Any]:
+        """An inherited choice stands if it still builds, runs and passes the check."""
+        first = [each for each in candidates if each.number == inherited]
+        latencies = self._measure(self._compile(first)) if first else {}
+        latencies = latencies or self._measure(self._compile([each for each in candidates if each.number != inherited]))
+        best = min((each for each in candidates if each.number in latencies), key=lambda each: latencies[each.number])
+        reference = self._settings.ref_prog
+        return {
+            **{"kind": "tuning", "name": self._name, "for": best.device.name if best.device else "the interpreter"},
+            **{"best": best.number, "latency": latencies[best.number]},
+            "ref_latency": self._bench(best, reference) if reference else None,
+        }
 
     def _fail(self, number: int, error: BaseException) -> None:
         self._failures[number] = error
@@ -196,12 +219,11 @@ class Search:
         checks = [fingerprint.of_function(function) for function in (reference, settings.manual_check_prog)]
         parts.append(repr((checks, settings.rtol, settings.atol, settings.max_mismatched_ratio, settings.backend)))
         for each in candidates:
-            builder, device, order = each.kernel._builder, each.device, each.order
+            builder, order = each.kernel._builder, each.order
             built = order and order.key(builder)
-            where = (device.name, device.sm_count) if device else os.environ.get("TILEWRIGHT_SIMULATE")
             numbers = {name: value for name, value in each.call.values.items() if name.startswith("n")}
             numbers |= {name: each.call.values[name] for name in _integer_scalars(each.kernel)}
-            parts.append(repr((each.number, builder.fingerprint, built, where, numbers)))
+            parts.append(repr((each.number, builder.fingerprint, built, each.place, numbers)))
         return fingerprint.digest("tuning", *parts)
 
     def _compile(self, candidates: list[_Candidate]) -> list[_Candidate]:
@@ -218,7 +240,7 @@ class Search:
         built = {number for number, _ in self._each("compiling", dict(work), len(os.sched_getaffinity(0)))}
         return [each for each in candidates if each.number in built]
 
-    def _measure(self, candidates: list[_Candidate]) -> dict[str, Any]:
+    def _measure(self, candidates: list[_Candidate]) -> dict[int, float]:
         latencies: dict[int, float] = {}
         with ExitStack() as stack:
             advance = stack.enter_context(_progress(f"timing {self._name}", len(candidates)))
@@ -235,13 +257,7 @@ class Search:
                 except Exception as error:
                     self._fail(each.number, error)
                 advance()
-        best = min((each for each in candidates if each.number in latencies), key=lambda each: latencies[each.number])
-        reference = self._settings.ref_prog
-        return {
-            **{"kind": "tuning", "name": self._name, "for": best.device.name if best.device else "the interpreter"},
-            **{"best": best.number, "latency": latencies[best.number]},
-            "ref_latency": self._bench(best, reference) if reference else None,
-        }
+        return latencies
 
     def _screen(self, candidate: _Candidate, probe_on: Callable[[driver.Device], Probe]) -> None:
         kernel, call, device = candidate.kernel, candidate.call, candidate.device

@@ -15,7 +15,7 @@ from tilewright.diagnostics import caller, suggest, warn
 from tilewright.kernel import keys, torch_op
 from tilewright.kernel.compiled import JITKernel
 from tilewright.kernel.jit import JITFunction, jit
-from tilewright.runtime import arrays
+from tilewright.runtime import arrays, fingerprint
 
 Configs = Sequence[Mapping[str, Any]] | Callable[..., Sequence[Mapping[str, Any]]]
 
@@ -81,7 +81,9 @@ def _search(function: JITFunction, configs: list[Config], arguments: Config, set
         given = _given_inputs.get()
         return kernel, given if given is not None else None if settings.supply_prog else inputs
 
-    return Search(function.__name__, configs, make, settings).run()
+    varying = {*function._run_time, *(name for config in configs for name in config)}
+    fixed = {name: value for name, value in arguments.items() if name not in varying}
+    return Search(function.__name__, configs, make, settings).run(fingerprint.of_function(function), fixed)
 
 
 def _outline(value: Any) -> object:

@@ -1,7 +1,8 @@
 """The disk cache, which many processes and machines may share.
 
 An entry is one file: a checksum line, a line of JSON, then bytes. It appears by a rename, so a reader takes no lock and
-sees all of it or none. Whatever goes wrong here costs a rebuild and a warning, never the call.
+sees all of it or none. Whatever goes wrong here costs a rebuild and a warning, never the call. Later releases must
+read this form, since the autotuner's choices are kept in it.
 """
 
 from __future__ import annotations

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from tilewright.cuda import headers
 from tilewright.ir import traverse
 from tilewright.ir.program import Program
+
+# The traced program, which is in the key, is all that a build gets from these rooms.
+_NO_PART_IN_BUILDING = ("aot", "autotuner", "cli", "compat", "kernel", "language", "ops", "profiler", "report")
 
 
 def digest(*parts: str | bytes) -> str:
@@ -20,12 +23,25 @@ def digest(*parts: str | bytes) -> str:
     return total.hexdigest()
 
 
-@functools.cache
 def own_code() -> str:
+    """The part of Tilewright that builds kernels."""
+    return _code(_NO_PART_IN_BUILDING)
+
+
+def all_code() -> str:
+    return _code(())
+
+
+@functools.cache
+def _code(but: tuple[str, ...]) -> str:
     """By content, since version numbers miss edits and timestamps differ between the machines of a cluster."""
-    root = Path(__file__).parents[1]
-    files = sorted(file for pattern in ("*.py", "*.json") for file in root.rglob(pattern))
-    return digest(*(part for file in files for part in (str(file.relative_to(root)), file.read_bytes())))
+    root, parts = os.path.dirname(os.path.dirname(__file__)), list[str | bytes]()
+    for folder, inner, names in os.walk(root):
+        inner[:] = sorted(set(inner) - {"__pycache__", *(but if folder == root else ())})
+        for file in (os.path.join(folder, name) for name in sorted(names) if name.endswith((".py", ".json"))):
+            with open(file, "rb", buffering=0) as stream:
+                parts += (file.removeprefix(root), stream.read())
+    return digest(*parts)
 
 
 def of_program(program: Program) -> str:
