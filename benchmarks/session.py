@@ -1,12 +1,13 @@
 """One run: compile every candidate side by side, then check and time each case, the sides taking turns."""
 
+import gc
 import importlib
 import importlib.metadata
 import os
 import statistics
 import tempfile
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 import torch
@@ -170,7 +171,7 @@ class Session:
             yield row
 
     def start_processes(self):
-        """Times the cases that need a new process, each compiler with cache folders that start empty."""
+        """Times the cases that need a new process, with cache folders that start each round empty."""
 
         def work(task):
             case, candidate = self.rows[task[0]].case, self.rows[task[0]].entries[task[1]].candidate
@@ -180,16 +181,27 @@ class Session:
             want = case.reference(t)
             case.before(candidate.library, self.settings.device)
             timing.wait(self.settings.device)
+            gc.collect()  # or a collection that is due would fall on the same side in every fork, and copy its pages
             began = time.perf_counter()
             call = candidate.prepare(t)
             call()
             timing.wait(self.settings.device)
             seconds = time.perf_counter() - began
             case.check(call, t, want)
-            yield {"seconds": seconds}
+            yield seconds
 
-        with tempfile.TemporaryDirectory(prefix="tilewright-caches-") as caches:
-            for start in ("cold", "warm"):
-                tasks = deque(self._tasks(lambda case, _, start=start: case.start == start))
-                self._record(workers.run(tasks, work, self.settings.jobs, self.settings.limit, reuse=False))
+        samples = defaultdict(list)
+        for _ in range(self.settings.rounds):
+            with tempfile.TemporaryDirectory(prefix="tilewright-caches-") as caches:
+                for start in ("cold", "warm"):
+                    tasks = self._tasks(lambda case, entry, start=start: case.start == start and not entry.failure)
+                    ended = workers.run(deque(tasks), work, self.settings.jobs, self.settings.limit, reuse=False)
+                    for (r, e), outcome in ended:
+                        if isinstance(outcome, Failed):
+                            self.rows[r].entries[e].failure = outcome
+                        else:
+                            samples[r, e].append(outcome)
+        for (r, e), seconds in samples.items():
+            if not (entry := self.rows[r].entries[e]).failure:
+                entry.seconds = statistics.median(seconds)
         yield from (row for row in self.rows if row.case.start)
