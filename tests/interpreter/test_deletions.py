@@ -16,7 +16,7 @@ from tilewright.isa import meaning
 from tilewright.isa.mbarrier import MbarrierArrive, MbarrierWait
 from tilewright.isa.moves import AsyncCommit, AsyncWait
 from tilewright.isa.sync import Barrier
-from tilewright.isa.tensor_core import WgmmaCommit, WgmmaFence, WgmmaWait
+from tilewright.isa.tensor_core import Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 from tilewright.isa.tma import BulkWait, ProxyFence
 
 Half = T.Tensor((64, 384), "float16")
@@ -47,6 +47,12 @@ def computed_operand(a: Half, b: Half, sums: T.Tensor((64,), "float32")):
         T.reduce_sum(total, sums, dim=0)
 
 
+def with_fences_apart(stmt):
+    if isinstance(stmt, Wgmma) and stmt.fenced:
+        return WgmmaFence(), replace(stmt, fenced=False)
+    return None
+
+
 def run(program, timing):
     rng = np.random.default_rng(0)
     arrays = {t: rng.integers(-1, 2, t.static_shape).astype(meaning.array_type(t.dtype)) for t in program.tensors}
@@ -72,6 +78,8 @@ def test_a_deletion_is_reported(program, arch, kinds):
     expected = run(prepared, "early")
     for timing in ("early", "late"):
         np.testing.assert_array_equal(run(lowered, timing), expected)
+
+    lowered = replace(lowered, body=transform(lowered.body, with_fences_apart))
 
     def is_missed(victim):
         """One that is not missed was spare, so the result must then be right whenever its work completes."""

@@ -1,9 +1,11 @@
 """Real kernels through the disk cache: never stale, compiled once for many ranks, and safe to fork after."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -145,3 +147,29 @@ def test_a_warm_process_loads_a_kernel_without_importing_the_compiler(fake_drive
     heavy = {"tilewright.passes", "tilewright.codegen", "tilewright.interpreter", "filelock", "numpy"}
     cold, warm = (heavy & set(python("-c", WARM).split()) for _ in range(2))
     assert "tilewright.passes" in cold and not warm
+
+
+EDITED = """
+import pathlib, sys
+from tilewright.runtime import fingerprint
+for name in sys.argv[1:]:
+    with pathlib.Path(fingerprint.__file__).parents[1].joinpath(name).open("a") as file:
+        file.write("\\n")
+    fingerprint._code.cache_clear()
+    print(fingerprint.own_code())
+"""
+
+
+def test_the_key_covers_the_code_that_builds_a_kernel(tmp_path, monkeypatch):
+    shutil.copytree(Path(tilewright.__file__).parent, tmp_path / "tilewright")
+    monkeypatch.syspath_prepend(tmp_path)
+    building = ["passes/masks.py", "codegen/unit.py", "isa/tma.py", "cuda/data/releases.json", "runtime/planning.py"]
+    *keys, after_the_command = python("-c", EDITED, *building, "cli/app.py").split()
+    assert len(set(keys)) == len(building) and after_the_command == keys[-1]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_build_leaves_the_cycle_collector_as_it_was(is_on):
+    script = f"import gc; {'' if is_on else 'gc.disable()'}\n"
+    script += "from tilewright.ops.programs.gemm import gemm; gemm(64, 64, 64).cubin('sm_90a')\n"
+    assert python("-c", script + "print(gc.isenabled())").strip() == str(is_on)

@@ -195,3 +195,25 @@ def test_an_external_call_is_made_by_only_one_holder_of_a_row():
             T.copy(sums, Kept)
 
     assert re.search(r"if \(.*tx.*\) \{\n[^}]*atomicAdd\(", kernel_text(tilewright.compile(tally)))
+
+
+@tilewright.jit
+def banded(divides):
+    @T.prim_func
+    def banded(A: T.Tensor((128,), "float32"), low: T.int32, high: T.int32):
+        with T.Kernel(1, threads=128):
+            tx = T.get_thread_binding()
+            A[tx] = T.if_then_else((low > 0) & (tx // low < high if divides else tx < high), 1.0, 2.0)
+
+    return banded
+
+
+def test_only_a_test_that_cannot_fault_is_made_where_the_program_would_skip_it():
+    assert "&&" not in kernel_text(banded(False)) and "&&" in kernel_text(banded(True))
+
+
+@every_mode
+@pytest.mark.parametrize("low", [0, 2])
+def test_a_choice_between_values_needs_both_its_tests(mode, low):
+    mode.run(banded(False), a := np.zeros(128, "f4"), low, 40)
+    np.testing.assert_array_equal(a, np.where((low > 0) & (np.arange(128) < 40), 1, 2))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.codegen.names import RESERVED, identifier
 from tilewright.cuda.architecture import Architecture
-from tilewright.ir.arithmetic import fits
+from tilewright.ir.arithmetic import fits, nodes
 from tilewright.ir.buffers import Buffer
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT32, INT64, POINTER, DType
 from tilewright.ir.expr import Address, Const, Element, Expr, Op, Sum, Var
@@ -17,6 +17,8 @@ from tilewright.isa.base import Writer
 
 _INTEGERS = {4: "char", 8: "char", 16: "short", 32: "int", 64: "long long"}
 _ORDERINGS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_JOINS = {"and": "&", "or": "|"}
+_DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
 
 
 def stored_type(expr: Expr) -> DType:
@@ -32,6 +34,12 @@ def bare(text: str) -> str:
         if depth == 0:
             return text[1:-1] if position == len(text) - 1 and position else text
     return text
+
+
+def _is_harmless(expr: Expr) -> bool:
+    """Whether it may be computed where the program would skip it."""
+    divisors = (node.args[1] for node in nodes(expr) if isinstance(node, Op) and node.name in _DIVISIONS)
+    return not expr.buffers and all(divisor.low > 0 for divisor in divisors)
 
 
 class Helpers:
@@ -118,9 +126,17 @@ class ExpressionWriter(Writer):
         assert isinstance(expr, Op)
         if expr.name == "cast" and INDEX in (expr.dtype, expr.args[0].dtype):
             return scalar.convert(self, self.operand(expr.args[0]), stored_type(expr.args[0]), stored_type(expr))
+        if expr.name == "select" and expr.dtype is not INDEX:
+            return scalar.operator(self, expr, [self._choice(expr.args[0]), *map(self.operand, expr.args[1:])])
         if expr.args[-1].dtype is INDEX:
             return self._comparison(expr) if expr.name in COMPARISONS else self._index_operator(expr)
         return scalar.operator(self, expr, [self.operand(arg) for arg in expr.args])
+
+    def _choice(self, test: Expr) -> str:
+        """Where its sides are plain comparisons, `&&` is `&`: NVRTC may keep a branch for each element of a mask."""
+        if isinstance(test, Op) and test.name in ("and", "or") and _is_harmless(test):
+            return f"({f' {_JOINS[test.name]} '.join(map(self._choice, test.args))})"
+        return self.operand(test)
 
     def _as(self, expr: Expr, dtype: DType) -> str:
         return scalar.convert(self, self.operand(expr), stored_type(expr), dtype)

@@ -76,6 +76,8 @@ class _KernelWriter:
         self._out = ExpressionWriter(arch, helpers, taken, contains(kernel.body, MbarrierInstruction))
         self._buffers = buffers_in(kernel.body)
         self._undeclared = {b.root for b in self._buffers if b.root.transient}
+        # Given an accumulator that may be unset, NVRTC 12.0 to 12.8 serialise every wgmma.
+        self._zeroed = {s.c.buffer.root for s in find(kernel.body, Wgmma) if not isinstance(s.accumulate, Const)}
 
     def lines(self) -> Iterator[Line]:
         kernel = self._kernel
@@ -131,8 +133,8 @@ class _KernelWriter:
         elif root.scope is Scope.LOCAL:
             # Storing half a byte reads the other half, and C++ may drop all that follows from an unset value.
             packed = root.dtype.bits < 8 or any(view.base is root for view in self._buffers)
-            count = max(root.size_bytes // root.dtype.bytes, 1)
-            yield f"alignas(16) {out.type(root.dtype)} {out.name(root)}[{count}]{' = {}' * packed};"
+            count, zeroed = max(root.size_bytes // root.dtype.bytes, 1), packed or root in self._zeroed
+            yield f"alignas(16) {out.type(root.dtype)} {out.name(root)}[{count}]{' = {}' * zeroed};"
         for view in (buffer for buffer in self._buffers if buffer.base is root):
             if out.array(view) != out.name(root):
                 start = out.name(root) if root.shape or root.scope is Scope.GLOBAL else f"&{out.name(root)}"

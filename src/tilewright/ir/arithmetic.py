@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from tilewright.diagnostics import InternalError
@@ -48,8 +49,17 @@ def apply(name: str, *operands: Expr | float) -> Expr:
     """An operator other than `cast` and `reinterpret`. Python numbers take the dtype of the other operands."""
     if name == "select":
         return select(*operands)  # type: ignore[arg-type]
-    dtype = next((operand.dtype for operand in operands if isinstance(operand, Expr)), INDEX)
-    args = tuple(operand if isinstance(operand, Expr) else Const(operand, dtype) for operand in operands)
+    dtype = INDEX
+    for operand in operands:
+        if isinstance(operand, Expr):
+            dtype = operand.dtype
+            break
+    return _applied(name, tuple([x if isinstance(x, Expr) else Const(x, dtype) for x in operands]))
+
+
+@lru_cache(maxsize=8192)  # the passes work out the same indices many times over
+def _applied(name: str, args: tuple[Expr, ...]) -> Expr:
+    dtype = args[0].dtype
     if len(args) != OPERATORS[name] or any(arg.dtype is not dtype for arg in args):
         raise InternalError(f"{name} cannot take ({', '.join(arg.dtype for arg in args)})")
     result = BOOL if name in COMPARISONS or name in FLOAT_TESTS else INT32 if name in BIT_COUNTS else dtype

@@ -16,11 +16,17 @@ class DType(str):
     mantissa_bits: int
     largest: float
     """The largest finite value."""
+    smallest: float
+    """The most negative finite value."""
+    is_float: bool
+    is_integer: bool
 
     def __new__(cls, name: str, bits: int, kind: Kind, mantissa_bits: int = 0, largest: float = 0) -> DType:
         self = super().__new__(cls, name)
         self.bits, self.kind, self.mantissa_bits = bits, kind, mantissa_bits
         self.largest = largest or 2 ** (bits - (kind == "int")) - 1
+        self.smallest = {"float": -self.largest, "int": -self.largest - 1}.get(kind, 0)
+        self.is_float, self.is_integer = kind == "float", kind in ("int", "uint")
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -30,19 +36,6 @@ class DType(str):
     def bytes(self) -> int:
         """Bytes that one element takes by itself; sub-byte types are packed in buffers."""
         return (self.bits + 7) // 8
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind == "float"
-
-    @property
-    def is_integer(self) -> bool:
-        return self.kind in ("int", "uint")
-
-    @property
-    def smallest(self) -> float:
-        """The most negative finite value."""
-        return {"float": -self.largest, "int": -self.largest - 1}.get(self.kind, 0)
 
     @property
     def has_infinity(self) -> bool:

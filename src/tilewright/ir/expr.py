@@ -42,11 +42,11 @@ class Expr:
         self.dtype, self.args, self.divisor = dtype, args, 1
         self.low, self.high = (0, 0) if dtype.is_float else (int(dtype.smallest), int(dtype.largest))
         variables = buffers = _NOTHING
+        size = 1
         for arg in args:
-            variables, buffers = variables | arg.variables, buffers | arg.buffers
-        self.variables, self.buffers = variables, buffers
-        self.size = 1 + sum(arg.size for arg in args)
-        self.order = (*label, *(arg.order for arg in args))
+            variables, buffers, size = variables | arg.variables, buffers | arg.buffers, size + arg.size
+            label += (arg.order,)
+        self.variables, self.buffers, self.size, self.order = variables, buffers, size, label
 
     @property
     def roots(self) -> frozenset[Buffer]:

@@ -54,7 +54,6 @@ class TensorMap:
     """32, 64 or 128; 0 for none."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Kernel(Stmt):
     """A launch. `block_indices` run below the `grid`'s extents, and `thread` below `threads`; blocks are always flat.
 

@@ -20,7 +20,6 @@ class Ring:
     """Whether a producer role will fill it, and not the consumers themselves some trips early."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Produce(Stmt):
     """Acquires the ring's next slot, fills all its buffers by `body`, and commits it."""
 
@@ -31,7 +30,6 @@ class Produce(Stmt):
     collective = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Await(Stmt):
     """Waits until the ring's next slot is full. The ring's buffers then mean that slot."""
 
@@ -40,7 +38,6 @@ class Await(Stmt):
     collective = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Release(Stmt):
     """Gives back the slot that was last awaited, or the one before that if `lagging`."""
 

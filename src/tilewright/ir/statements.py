@@ -7,17 +7,17 @@ innermost `Role` or else the block, does the work once between its threads.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar, Literal
 
 from tilewright.diagnostics import Position
 from tilewright.ir.buffers import Buffer, Region
 from tilewright.ir.expr import Element, Expr, Load, Var
+from tilewright.ir.record import Record
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Stmt:
-    """Subclasses are frozen dataclasses; `traverse` finds their expressions, regions and buffers by type."""
+class Stmt(Record):
+    """`traverse` finds the expressions, regions and buffers among a subclass's fields by type."""
 
     at: Position | None = field(default=None, kw_only=True)
 
@@ -45,7 +45,6 @@ class Stmt:
 Block = tuple[Stmt, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Let(Stmt):
     """Computes `value` here, and names it for the rest of the enclosing block."""
 
@@ -55,7 +54,6 @@ class Let(Stmt):
     binds = ("var",)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Store(Stmt):
     """`target = value`, where both have one dtype. Skipped outside a global tensor's bounds."""
 
@@ -67,7 +65,6 @@ class Store(Stmt):
     writes = ("target",)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class If(Stmt):
     condition: Expr
     then: Block
@@ -76,7 +73,6 @@ class If(Stmt):
     blocks = ("then", "otherwise")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class For(Stmt):
     """Runs `body` for `var` from 0 up to `extent`, in order. `extent` loads nothing, and may be zero or negative.
 
@@ -99,7 +95,6 @@ class For(Stmt):
     binds = ("var",)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Loop(Stmt):
     """Repeats `body` until it breaks. `while c:` is a loop that starts with `if not c: break`."""
 
@@ -108,17 +103,14 @@ class Loop(Stmt):
     blocks = ("body",)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Break(Stmt):
     pass
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Continue(Stmt):
     pass
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Role(Stmt):
     """Only the block's `threads` run `body`, as its team. The others go on, and may run ahead."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.diagnostics import Position
@@ -16,7 +15,6 @@ from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.layout import Layout
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Parallel(Stmt):
     """Runs `body` once for each tuple of `vars` below `extents`, in any order. The extents load nothing.
 
@@ -35,7 +33,6 @@ class Parallel(Stmt):
     collective = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Copy(Stmt):
     """Copies and converts between regions of equal `shape`, neither of them local. Global edges read as zeros.
 
@@ -60,7 +57,6 @@ class Copy(Stmt):
     collective = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Gemm(Stmt):
     """`c = (0 if clear else c) + op(a) @ op(b)` on each region's last two dimensions; the others have extent 1.
 
@@ -94,7 +90,6 @@ class Gemm(Stmt):
 Reduction = Literal["add", "max", "min", "max_nan", "min_nan", "and", "or", "xor"]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Stmt):
     """Reduces `source` along its buffer's dimension `axis`, in the dtype of `target`.
 
@@ -120,7 +115,6 @@ class Reduce(Stmt):
         return iter((self.source,) if self.clear else (self.source, self.target))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Scan(Stmt):
     """An inclusive scan along `source`'s buffer dimension `axis`, in the dtype of `target`, which has its `shape`."""
 
@@ -135,7 +129,6 @@ class Scan(Stmt):
     collective = True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Combine(Stmt):
     """Merges the partial results that a reducer's holders keep, and leaves the answer with each of them.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import wraps
 from typing import Any, TypeVar
 
 from tilewright.ir.arithmetic import FALSE, TRUE, nodes, rewriter, substituter
@@ -13,6 +14,7 @@ from tilewright.ir.program import Kernel, Program, TensorMap
 from tilewright.ir.statements import Block, If, Stmt
 
 S = TypeVar("S", bound=Stmt)
+R = TypeVar("R")
 Operand = Region | Element | Buffer
 
 
@@ -25,6 +27,20 @@ def operand_fields(kind: type[Stmt]) -> tuple[str, ...]:
     return _operand_fields[kind]
 
 
+def _remembered(function: Callable[[Stmt], R]) -> Callable[[Stmt], R]:
+    """Statements never change, so each keeps the answer."""
+    key = f"_{function.__name__}"
+
+    @wraps(function)
+    def answer(stmt: Stmt) -> R:
+        if (known := stmt.__dict__.get(key)) is None:
+            known = stmt.__dict__[key] = function(stmt)
+        return known
+
+    return answer
+
+
+@_remembered
 def children(stmt: Stmt) -> Block:
     return tuple(child for name in stmt.blocks for child in getattr(stmt, name))
 
@@ -50,12 +66,14 @@ def has_collective(block: Iterable[Stmt]) -> bool:
     return any(stmt.collective for stmt in walk(block))
 
 
+@_remembered
 def bound_by(stmt: Stmt) -> tuple[Var, ...]:
     values = (getattr(stmt, name) for name in stmt.binds)
     return tuple(var for value in values for var in (value if isinstance(value, tuple) else (value,)) if var)
 
 
-def expressions(stmt: Stmt) -> list[Expr]:
+@_remembered
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
     """The expressions in the statement's own fields, not in its blocks."""
     found: list[Expr] = []
     for name in operand_fields(type(stmt)):
@@ -65,14 +83,15 @@ def expressions(stmt: Stmt) -> list[Expr]:
                 found.append(item)
             elif isinstance(item, Region):
                 found += (*item.origin, *item.extents)
-    return found
+    return tuple(found)
 
 
 def buffer_of(operand: Operand) -> Buffer:
     return operand if isinstance(operand, Buffer) else operand.buffer
 
 
-def read_by(stmt: Stmt) -> list[Operand]:
+@_remembered
+def read_by(stmt: Stmt) -> tuple[Operand, ...]:
     """What the statement itself reads: its declared operands, and every load in its expressions."""
     found = list(stmt.read_operands())
     written = list(stmt.written_operands())
@@ -83,7 +102,7 @@ def read_by(stmt: Stmt) -> list[Operand]:
             roots += expr.args
         elif expr.buffers:
             roots.append(expr)
-    return found + [node for node in nodes(*roots) if isinstance(node, Load)]
+    return (*found, *(node for node in nodes(*roots) if isinstance(node, Load)))
 
 
 @dataclass(frozen=True)
@@ -130,29 +149,32 @@ def own_effects(stmt: Stmt) -> Effects:
     return _effects_of(map_blocks(stmt, lambda _: ()))
 
 
+@_remembered
 def _effects_of(stmt: Stmt) -> Effects:
-    if (known := stmt.__dict__.get("_effects")) is None:
-        inner, bound = effects(*children(stmt)), frozenset(bound_by(stmt))
-        known = stmt.__dict__["_effects"] = Effects(
-            inner.reads | {buffer_of(operand).root for operand in read_by(stmt)},
-            inner.writes | {buffer_of(operand).root for operand in stmt.written_operands()},
-            inner.uses.union(*(expr.variables for expr in expressions(stmt))) - bound,
-            frozenset() if stmt.blocks else bound,
-        )
-    return known
+    reads = frozenset(buffer_of(operand).root for operand in read_by(stmt))
+    writes = frozenset(buffer_of(operand).root for operand in stmt.written_operands())
+    uses, bound = frozenset[Var]().union(*(expr.variables for expr in expressions(stmt))), frozenset(bound_by(stmt))
+    if not stmt.blocks:
+        return Effects(reads, writes, uses - bound, bound)
+    inner = effects(*children(stmt))
+    return Effects(inner.reads | reads, inner.writes | writes, (inner.uses | uses) - bound)
+
+
+@_remembered
+def _mentioned(stmt: Stmt) -> list[Buffer]:
+    here = {buffer for expr in expressions(stmt) for buffer in expr.buffers}
+    here.update(map(buffer_of, (*stmt.read_operands(), *stmt.written_operands())))
+    return sorted(here, key=lambda buffer: buffer.serial)
 
 
 def buffers_in(block: Iterable[Stmt]) -> list[Buffer]:
     """Every buffer and view that is mentioned, in a fixed order."""
-    found: dict[Buffer, None] = {}
-    for stmt in walk(block):
-        here = {buffer for expr in expressions(stmt) for buffer in expr.buffers}
-        here.update(map(buffer_of, (*stmt.read_operands(), *stmt.written_operands())))
-        found.update(dict.fromkeys(sorted(here, key=lambda buffer: buffer.serial)))
-    return list(found)
+    return list(dict.fromkeys(buffer for stmt in walk(block) for buffer in _mentioned(stmt)))
 
 
 def map_blocks(stmt: S, change: Callable[[Block], Iterable[Stmt]]) -> S:
+    if not stmt.blocks:
+        return stmt
     changes: dict[str, Any] = {
         name: new for name in stmt.blocks if (new := tuple(change(old := getattr(stmt, name)))) != old
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.ir import dtypes
@@ -17,7 +16,6 @@ from tilewright.isa.machine import Machine
 Order = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Atomic(Instruction):
     """`target = operator(target, value)` in one step, with the old value as `result`. All three share a dtype.
 
@@ -114,7 +112,6 @@ class Atomic(Instruction):
             machine.define(self.result, old)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class VectorAtomicAdd(Instruction):
     """Adds 8 or 16 aligned bytes of registers to global memory, each float atomically. Needs sm_90."""
 

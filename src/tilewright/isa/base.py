@@ -49,7 +49,6 @@ class Writer(Protocol):
         """Puts a definition before the kernel, once, and returns its name. `$NAME` in it stands for that name."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Instruction(Stmt):
     """Each thread that reaches it runs it. An `Address` operand names the first of consecutive elements."""
 
@@ -93,16 +92,24 @@ def registers(out: Writer, name: str, first: Element, count: int, access: str = 
 
 
 def ptx(out: Writer, name: str, text: str, *operands: Operand, touches_memory: bool = True) -> str:
-    """A call of a helper that holds `text`, in which `$name` stands for an operand. Results must come first."""
-    slots: dict[str, str] = {}
+    """A call of a helper that holds `text`. Results must come first among the operands.
+
+    In the text, `$name` stands for an operand, and `$name[4:8]` for some of its registers.
+    """
+    slots: dict[str, list[str]] = {}
     outputs: list[str] = []
     inputs: list[str] = []
     for operand in operands:
         values = [f"{operand.name}[{i}]" for i in range(operand.count)] or [operand.name]
-        numbers = ", ".join(f"%{len(outputs) + len(inputs) + i}" for i in range(len(values)))
-        slots[operand.name] = f"{{{numbers}}}" if operand.count else numbers
+        slots[operand.name] = [f"%{len(outputs) + len(inputs) + i}" for i in range(len(values))]
         (outputs if len(operand.constraint) > 1 else inputs).extend(f'"{operand.constraint}"({v})' for v in values)
-    text = re.sub(r"\$(\w+)", lambda match: slots[match[1]], text)
+    vectors = {operand.name for operand in operands if operand.count}
+
+    def fill(match: re.Match[str]) -> str:
+        numbers = ", ".join(slots[match[1]][int(match[2]) : int(match[3])] if match[2] else slots[match[1]])
+        return f"{{{numbers}}}" if match[1] in vectors else numbers
+
+    text = re.sub(r"\$(\w+)(?:\[(\d+):(\d+)\])?", fill, text).replace("\n", '\\n"\n        "')
     parameters = ", ".join(f"{_C_TYPES[o.constraint[-1]]}{'*' * bool(o.count)} {o.name}" for o in operands)
     sections = [f'"{text}"', ", ".join(outputs), ", ".join(inputs), *['"memory"'] * touches_memory]
     body = ("\n        : " if operands else " : ").join(sections)

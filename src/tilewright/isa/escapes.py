@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tilewright.diagnostics import ExecutionError
 from tilewright.ir.arithmetic import cast
@@ -22,7 +21,6 @@ def c_string(text: str) -> str:
     return '"' + "".join(chr(byte) if ok else f"\\{byte:03o}" for byte, ok in zip(text.encode(), plain)) + '"'
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Print(Instruction):
     """Each thread prints one line: these texts and values, with nothing between them."""
 
@@ -49,7 +47,6 @@ class Print(Instruction):
             print(*(form(value) for form, value in zip(forms, line)), sep="")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Assert(Instruction):
     """Stops the launch with `message` unless `condition` holds."""
 
@@ -75,7 +72,6 @@ class Assert(Instruction):
             raise ExecutionError(f"assertion failed in thread {threads[first]} of {machine.where()}: {message}{facts}")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Extern(Instruction):
     """Calls a CUDA function. It may read whatever its addresses point into, and write those of `written`."""
 
@@ -104,7 +100,6 @@ class Extern(Instruction):
         )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Breakpoint(Instruction):
     """Opens the debugger when the interpreter gets here in the `block` with these indices; missing ones are 0."""
 

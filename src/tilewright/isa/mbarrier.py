@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tilewright.ir.expr import Address, Expr
 from tilewright.isa.base import Instruction, Operand, Writer, ptx, word
 from tilewright.isa.machine import Machine, Wait
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class MbarrierInstruction(Instruction):
     barrier: Address
 
@@ -20,7 +18,6 @@ class MbarrierInstruction(Instruction):
         return word("bar", out.shared_address(self.barrier))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class MbarrierInit(MbarrierInstruction):
     count: int
 
@@ -32,7 +29,6 @@ class MbarrierInit(MbarrierInstruction):
         machine.init_mbarrier(self.barrier, self.count)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class MbarrierInitFence(Instruction):
     """Makes initialised barriers visible to TMA."""
 
@@ -43,7 +39,6 @@ class MbarrierInitFence(Instruction):
         """Within one block, the barrier that follows it is enough."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class MbarrierArrive(MbarrierInstruction):
     """Each thread arrives once."""
 
@@ -56,7 +51,6 @@ class MbarrierArrive(MbarrierInstruction):
             barrier.arrive(threads)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class MbarrierExpect(MbarrierInstruction):
     """Each thread adds to the bytes that the current phase waits for, and then may `arrive`."""
 
@@ -77,7 +71,6 @@ class MbarrierExpect(MbarrierInstruction):
                 barrier.arrive(threads)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class MbarrierWait(MbarrierInstruction):
     """Waits until the current phase's parity is not `parity`: on a new barrier, 1 passes and 0 blocks."""
 
@@ -95,7 +88,6 @@ class MbarrierWait(MbarrierInstruction):
             yield from barrier.wait(parity & 1, threads)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class AsyncArrive(MbarrierInstruction):
     """Each thread arrives once, when all the `AsyncCopy`s that it has started have landed."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -15,7 +14,6 @@ from tilewright.isa.machine import CHUNK_BYTES, Machine, meaning, np
 _VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class VectorMove(Instruction):
     """Moves up to 16 bytes, or zeros if there is no `source`. Both ends are aligned to the size, and in bounds."""
 
@@ -36,7 +34,6 @@ class VectorMove(Instruction):
         machine.write(self.target, machine.read(self.source, size, size) if self.source else np.zeros(size, "u1"), size)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ConvertPair(Instruction):
     """Casts two float32 values into neighbouring registers of a 16- or 8-bit float type, the first at an even index."""
 
@@ -68,7 +65,6 @@ class ConvertPair(Instruction):
         machine.write(self.target, meaning.convert(pair, FLOAT32, dtype).view(np.uint8), 2 * dtype.bytes)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class LoadMatrix(Instruction):
     """`ldmatrix`: a warp loads `count` matrices of 8 rows of 16 bytes, one into each 32-bit register.
 
@@ -103,7 +99,6 @@ class LoadMatrix(Instruction):
         machine.write(self.target, held.reshape(*lanes, -1).view(np.uint8), 4)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class StoreMatrix(Instruction):
     """`stmatrix`: the inverse of `LoadMatrix`."""
 
@@ -135,7 +130,6 @@ class StoreMatrix(Instruction):
         machine.write(self.target, halves.reshape(*lanes, 8).view(np.uint8), CHUNK_BYTES, only=gives_row, by_warp=True)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class AsyncCopy(Instruction):
     """`cp.async`: starts to copy 4, 8 or 16 aligned bytes from global to shared memory.
 
@@ -164,7 +158,6 @@ class AsyncCopy(Instruction):
         machine.start_copy(self.target, machine.read(self.source, size, size, only=machine.value(self.valid)))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class AsyncCommit(Instruction):
     """Closes this thread's group of `AsyncCopy`s, which may be empty."""
 
@@ -175,7 +168,6 @@ class AsyncCommit(Instruction):
         machine.commit("copies")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class AsyncWait(Instruction):
     """Waits until at most the newest `pending` of this thread's groups of `AsyncCopy`s are unfinished."""
 

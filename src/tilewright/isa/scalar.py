@@ -58,7 +58,7 @@ def _float(out: Writer, name: str, dtype: DType, operands: list[str]) -> str:
     if name.startswith("ieee_"):
         return f"__{'f' if single else 'd'}{name[5:]}_rn({listed})"
     if name in _APPROXIMATE:
-        body = f'asm("{_APPROXIMATE[name]}.f32 %0, %0;" : "+f"(x)); return x;'
+        body = f'float y; asm("{_APPROXIMATE[name]}.f32 %0, %1;" : "=f"(y) : "f"(x)); return y;'
         return f"{out.helper(name, f'TW_INLINE float $NAME(float x) {{ {body} }}')}({listed})"
     if name.startswith("fast_"):
         return f"__{name[5:]}f({listed})"

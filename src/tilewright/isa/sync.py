@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tilewright.diagnostics import ExecutionError
 from tilewright.ir.arithmetic import ZERO
 from tilewright.ir.expr import Expr
@@ -13,7 +11,6 @@ from tilewright.isa.machine import Machine, Waits, np
 NAMED_BARRIERS = 16
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Barrier(Instruction):
     """`bar.sync`: waits until `threads` threads, in whole warps, have reached the barrier of this `number`.
 
@@ -35,7 +32,6 @@ class Barrier(Instruction):
         return iter(machine.barrier(self.number, self.threads))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class BarrierArrive(Instruction):
     """`bar.arrive`: counts towards a `Barrier` without waiting."""
 
@@ -50,7 +46,6 @@ class BarrierArrive(Instruction):
         machine.barrier(self.number, self.threads, waits=False)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class WarpBarrier(Instruction):
     """Orders the memory accesses of the lanes in `mask`, by default all."""
 
@@ -64,7 +59,6 @@ class WarpBarrier(Instruction):
         machine.warp_barrier(named >> machine.threads % WARP & 1 == 1)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class GridBarrier(Instruction):
     """Waits for every thread of every block, and makes their writes visible. The launch must be cooperative."""
 
@@ -95,7 +89,6 @@ TW_INLINE void $NAME() {
 }"""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ThreadExit(Instruction):
     def cuda(self, out: Writer) -> str:
         return "return;"
@@ -104,7 +97,6 @@ class ThreadExit(Instruction):
         machine.exit()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SetRegisters(Instruction):
     """`setmaxnreg`: a warpgroup gives registers to the block's pool, or waits until it can take them."""
 

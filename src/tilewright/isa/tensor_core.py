@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import Any, Literal
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache
+from typing import Any, Literal, NamedTuple
 
 from tilewright.diagnostics import ExecutionError
 from tilewright.ir import dtypes
+from tilewright.ir.arithmetic import FALSE, TRUE
 from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.expr import Address, Expr
 from tilewright.isa.base import WARP, WARPGROUP, Instruction, Operand, Writer, ptx, registers, word
@@ -47,7 +48,6 @@ def _types(c: Address, a: Address, b: Address) -> list[str]:
     return [_SUM_TYPES[c.buffer.dtype], _INPUT_TYPES[a.buffer.dtype], _INPUT_TYPES[b.buffer.dtype]]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Mma(Instruction):
     """`c += a @ b` for 16 rows and 8 columns, all in registers. `k_bytes` is 32, or 16 for Turing's float16."""
 
@@ -88,12 +88,21 @@ def descriptor_bits(swizzle_bytes: int, leading_bytes: int, stride_bytes: int) -
     return {0: 0, 128: 1, 64: 2, 32: 3}[swizzle_bytes] << 62 | stride_bytes >> 4 << 32 | leading_bytes >> 4 << 16
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class Step(NamedTuple):
+    """How many elements past those of a chain's first instruction the operands of another start."""
+
+    c: int = 0
+    a: int = 0
+    b: int = 0
+
+
 class Wgmma(Instruction):
     """Starts `c = (c if accumulate else 0) + a @ b` for 64 rows and `n` columns.
 
     `b` is in shared memory, and `a` there or in four registers. A shared operand's descriptor is its bits, with its
     address (before swizzling) in the low 14. A `transposed` operand is stored with K as its rows.
+
+    With several `steps` it is a chain of such instructions, where each but the first on its part of `c` accumulates.
     """
 
     c: Address
@@ -105,42 +114,81 @@ class Wgmma(Instruction):
     b_bits: int
     a_transposed: bool = False
     b_transposed: bool = False
+    steps: tuple[Step, ...] = (Step(),)
+    fenced: bool = False
+    """Whether it begins with a `WgmmaFence`. Its registers then need no `PinRegisters` before it."""
 
     reads = ("c", "a", "b")
     writes = ("c",)
 
     def cuda(self, out: Writer) -> str:
-        inputs, types = self.a.buffer.dtype, _types(self.c, self.a, self.b)
+        inputs, sums, last = self.a.buffer.dtype, self.c.buffer.dtype, Step(*map(max, zip(*self.steps)))
+        shape, c_count = f"m64n{self.n}k{K_BYTES // inputs.bytes}", self.n * sums.bytes // 8
+        opcode = f"wgmma.mma_async.sync.aligned.{shape}.{'.'.join(_types(self.c, self.a, self.b))}"
         in_registers = self.a.buffer.scope is not Scope.SHARED
-        shape = f"m64n{self.n}k{K_BYTES // inputs.bytes}"
         flags = [1, 1] if inputs.is_float else []
         if inputs.bits == 16:
             flags += [self.b_transposed] if in_registers else [self.a_transposed, self.b_transposed]
 
-        def descriptor(name: str, start: Address, bits: int) -> tuple[str, Operand]:
-            """Only the low word varies, so only it is computed."""
-            low = out.descriptor(start) + (f" + {bits & 0xFFFFFFFF:#x}" if bits & 0xFFFFFFFF else "")
-            return f".reg .b64 {name}; mov.b64 {name}, {{${name}, {bits >> 32:#x}}};", word(name, low)
+        def low_word(name: str, start: Address, bits: int) -> Operand:
+            """Only the low word of a descriptor varies, so only it is computed."""
+            return word(name, out.descriptor(start) + (f" + {bits & 0xFFFFFFFF:#x}" if bits & 0xFFFFFFFF else ""))
 
-        make_b, b = descriptor("b", self.b, self.b_bits)
-        if in_registers:
-            make_a, a = "", Operand("a", "r", f"(unsigned*){out.pointer(self.a)}", 4)
-        else:
-            make_a, a = descriptor("a", self.a, self.a_bits)
+        def descriptor(name: str, offset: int, bits: int) -> str:
+            distance = offset * inputs.bytes // CHUNK_BYTES
+            return f"add.s32 low, ${name}, {distance}; mov.b64 {name}, {{low, {bits >> 32:#x}}}; "
+
+        def instruction(step: Step, opens: bool) -> str:
+            c, a = step.c * sums.bytes // 4, step.a * inputs.bytes // 4
+            before = descriptor("a", step.a, self.a_bits) * (not in_registers) + descriptor("b", step.b, self.b_bits)
+            operands = f"$c[{c}:{c + c_count}]", f"$a[{a}:{a + 4}]" if in_registers else "a", "b", "p" if opens else "1"
+            return f"{before}{opcode} {', '.join((*operands, *(str(int(flag)) for flag in flags)))};"
+
+        lines = (
+            "{ .reg .pred p; .reg .b32 low; .reg .b64 a, b; setp.ne.u32 p, $add, 0;",
+            *["wgmma.fence.sync.aligned;"] * self.fenced,
+            *map(instruction, self.steps, self._openings()),
+        )
+        c_total = last.c * sums.bytes // 4 + c_count
+        overwrites = self.accumulate is FALSE and c_total == c_count * sum(self._openings())
         return ptx(
             out,
-            f"wgmma_{shape}_{'rs' if in_registers else 'ss'}",
-            f"{{ .reg .pred p; setp.ne.u32 p, $add, 0; {make_a} {make_b} "
-            f"wgmma.mma_async.sync.aligned.{shape}.{'.'.join(types)} $c, {'$a' if in_registers else 'a'}, b, p"
-            f"{''.join(f', {int(flag)}' for flag in flags)}; }}",
-            registers(out, "c", self.c, self.n * self.c.buffer.dtype.bytes // 8, "+"),
-            a,
-            b,
+            f"wgmma_{shape}_{'rs' if in_registers else 'ss'}" + f"_x{len(self.steps)}" * (len(self.steps) > 1),
+            "\n".join(lines) + " }",
+            registers(out, "c", self.c, c_total, "=" if overwrites else "+"),
+            # A mere input could share registers with `c`, which is written before the last step reads.
+            Operand("a", "+r", f"(unsigned*){out.pointer(self.a)}", last.a * inputs.bytes // 4 + 4)
+            if in_registers
+            else low_word("a", self.a, self.a_bits),
+            low_word("b", self.b, self.b_bits),
             word("add", out.expr(self.accumulate)),
-            touches_memory=False,
+            touches_memory=self.fenced,
         )
 
+    def _openings(self) -> list[bool]:
+        """Whether each step is the first on its part of `c`."""
+        parts = [step.c for step in self.steps]
+        return [parts.index(part) == number for number, part in enumerate(parts)]
+
+    @cached_property
+    def links(self) -> tuple[Wgmma, ...]:
+        """The chain's instructions, one by one."""
+
+        def link(step: Step, opens: bool) -> Wgmma:
+            c, a, b = (x.buffer.address(x.args[0] + offset) for x, offset in zip((self.c, self.a, self.b), step))
+            return replace(
+                self, c=c, a=a, b=b, accumulate=self.accumulate if opens else TRUE, steps=(Step(),), fenced=False
+            )
+
+        return tuple(map(link, self.steps, self._openings()))
+
     def simulate(self, machine: Machine) -> None:
+        if self.fenced:
+            machine.fence_registers()
+        for link in self.links:
+            link._start(machine)
+
+    def _start(self, machine: Machine) -> None:
         machine.require_warps("wgmma", WARPGROUP)
         dtype, inputs = self.c.buffer.dtype, self.a.buffer.dtype
         in_registers = self.a.buffer.scope is not Scope.SHARED
@@ -163,7 +211,6 @@ class Wgmma(Instruction):
         machine.start_product(registers, [(matrix.buffer, matrix.rows) for matrix in (a, b) if matrix], multiply)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class WgmmaFence(Instruction):
     """Must come between an ordinary access to a `Wgmma`'s registers and that `Wgmma`, and before the first one."""
 
@@ -174,7 +221,6 @@ class WgmmaFence(Instruction):
         machine.fence_registers()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class WgmmaCommit(Instruction):
     def cuda(self, out: Writer) -> str:
         return ptx(out, "wgmma_commit", "wgmma.commit_group.sync.aligned;")
@@ -183,7 +229,6 @@ class WgmmaCommit(Instruction):
         machine.commit("products")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class WgmmaWait(Instruction):
     """Waits until at most the newest `pending` groups of products are unfinished."""
 
@@ -198,7 +243,6 @@ class WgmmaWait(Instruction):
         machine.wait_for_groups("products", self.pending)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class PinRegisters(Instruction):
     """Does nothing, but the C++ compiler may not move accesses to the local array across it."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from tilewright.diagnostics import ExecutionError
@@ -14,7 +13,6 @@ from tilewright.isa.base import Instruction, Operand, Writer, ptx, wide, word
 from tilewright.isa.machine import CHUNK_BYTES, Machine, meaning, np, swizzle
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class _TensorCopy(Instruction):
     tensor_map: TensorMap
     coordinates: tuple[Expr, ...]
@@ -68,7 +66,6 @@ class _TensorCopy(Instruction):
         return tensor[tuple(in_tensor)], tuple(in_box), memory, rows
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class TensorLoad(_TensorCopy):
     """Starts to load a box, with zeros beyond the tensor's edges. Its bytes count on `barrier` as they land."""
 
@@ -99,7 +96,6 @@ class TensorLoad(_TensorCopy):
         thread.start_load(self.box.buffer, rows, self.barrier, load)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class TensorStore(_TensorCopy):
     """Starts to store or to `add` a box, dropping what lies beyond the tensor's edges. No coordinate is negative.
 
@@ -131,7 +127,6 @@ class TensorStore(_TensorCopy):
         thread.start_store(self.box.buffer, rows, store)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class BulkCommit(Instruction):
     """Closes this thread's group of `TensorStore`s."""
 
@@ -142,7 +137,6 @@ class BulkCommit(Instruction):
         machine.commit("stores")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class BulkWait(Instruction):
     """Waits until all but this thread's newest `pending` groups have read their boxes, or have `written` them too."""
 
@@ -157,7 +151,6 @@ class BulkWait(Instruction):
         machine.wait_for_groups("stores", self.pending)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class PrefetchMap(Instruction):
     tensor_map: TensorMap
 
@@ -169,7 +162,6 @@ class PrefetchMap(Instruction):
         """Only warms a cache."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ProxyFence(Instruction):
     """Orders the ordinary accesses to shared memory that happen before it, before the TMA and `wgmma` work after it."""
 

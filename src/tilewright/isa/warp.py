@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from tilewright.ir.dtypes import UINT32
@@ -13,7 +12,6 @@ from tilewright.isa.machine import Machine, meaning, np
 ALL_LANES = Const(0xFFFFFFFF, UINT32)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Shuffle(Instruction):
     """CUDA's `__shfl_*_sync`, on a value of any dtype. `lane` is the source lane, the XOR mask or the distance."""
 
@@ -61,7 +59,6 @@ class Shuffle(Instruction):
         machine.define(self.result, result)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Vote(Instruction):
     """A uint32 with a bit for each lane of `mask` whose `condition` holds."""
 
@@ -80,7 +77,6 @@ class Vote(Instruction):
         machine.define(self.result, _sum_over_warps(bits, lane).astype(np.uint32) & machine.value(self.mask))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Elect(Instruction):
     """True in the first lane of a whole warp. Unlike a test of the lane, it tells ptxas that one thread goes on."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from math import prod
 
 from tilewright.ir.arithmetic import ONE, ZERO, all_of, ceildiv, equal, less, substitute
 from tilewright.ir.buffers import Buffer, Scope
@@ -31,7 +32,6 @@ from tilewright.isa.sync import Barrier
 from tilewright.isa.tensor_core import PinRegisters, WgmmaWait
 from tilewright.isa.tma import BulkCommit, BulkWait, ProxyFence, TensorLoad, TensorStore
 from tilewright.layout import Layout
-from tilewright.layout.digits import places
 from tilewright.passes.coalescing import elements
 from tilewright.passes.context import Context
 from tilewright.passes.footprints import touched_by_lanes
@@ -115,8 +115,9 @@ class _Distributor:
     def _iterations(self, loop: Parallel, thread: Expr) -> Block:
         layout = loop.layout
         assert layout is not None
-        digits = [Var.below("r" if place > 1 else "v", digit.extent) for digit, place in places(layout.registers)]
-        register = sum((var * place for var, (_, place) in zip(digits, places(layout.registers))), ZERO)
+        extents, lanes = _register_loops(loop, layout)
+        digits = [Var.below("v" if lanes and not number else "r", extent) for number, extent in enumerate(extents)]
+        register = sum((var * prod(extents[:number]) for number, var in enumerate(digits)), ZERO)
         position = layout.element(thread, register)
         rounds = ceildiv(loop.extents[0], layout.shape[0]) if loop.extents else Const(1)
         turn = Var.below("round", rounds)
@@ -129,7 +130,7 @@ class _Distributor:
         body = map_elements(body, self._layouts, lambda element: self._register(element, layout.first_thread))
         for number, var in enumerate(digits):
             short = in_registers or var.high < UNROLLED_ROUNDS
-            kind = "vectorized" if number == 0 else "unrolled" if short else "serial"
+            kind = "vectorized" if lanes and not number else "unrolled" if short else "serial"
             body = (For(var, Const(var.high + 1), body, kind, at=loop.at),) if body else ()  # type: ignore[arg-type]
         if rounds.low == rounds.high == 1 or not body:
             return body
@@ -185,6 +186,19 @@ class _Distributor:
         if team.start % WARP or len(team) < WARP:
             return branch(equal(own, 0), work)
         return branch(equal(own // WARP, 0), by_one_lane(*work))
+
+
+def _register_loops(loop: Parallel, layout: Layout) -> tuple[list[int], bool]:
+    """The extents of the loops over a thread's iterations, innermost first, and whether that one is for vectors.
+
+    Memory needs a loop for each digit. Work on registers alone takes as few as it can, since NVRTC is slow on nests.
+    """
+    extents, touched = [digit.extent for digit in layout.registers], effects(loop)
+    if not extents or {buffer.scope for buffer in touched.buffers} - {Scope.LOCAL} != {Scope.FRAGMENT}:
+        return extents, True
+    if any(buffer.dtype.bits < 32 for buffer in touched.writes):  # narrow floats are made in pairs
+        return [extents[0], *[prod(extents[1:])] * (len(extents) > 1)], True
+    return [prod(extents)], False
 
 
 def _once(loop: Parallel, is_first: Expr) -> Block:

@@ -128,7 +128,7 @@ def _certain_elements(block: Block) -> set[Element]:
             found |= _certain_elements(stmt.then) & _certain_elements(stmt.otherwise) if stmt.otherwise else set()
         elif isinstance(stmt, For) and stmt.extent.low > 0:
             found |= _certain_elements(stmt.body) if len(block) == 1 else set()
-        roots = expressions(stmt)
+        roots = list(expressions(stmt))
         while roots:
             if (expr := roots.pop()).buffers:
                 found.update([expr] if isinstance(expr, Element) else [])

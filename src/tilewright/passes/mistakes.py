@@ -224,7 +224,7 @@ def _counted(variables: tuple[Var, ...], extents: tuple[Expr, ...]) -> Iterator[
 
 def _certain_loads(stmt: Stmt) -> Iterator[Load]:
     """Not those on one side of a choice, nor a store's own target."""
-    roots = [*stmt.target.args, stmt.value] if isinstance(stmt, Store | Atomic) else expressions(stmt)
+    roots = [*stmt.target.args, stmt.value] if isinstance(stmt, Store | Atomic) else [*expressions(stmt)]
     seen: set[Expr] = set()
     while roots:
         if (expr := roots.pop()).buffers and expr not in seen:

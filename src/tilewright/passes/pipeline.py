@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from tilewright._collector import collector_paused
 from tilewright.cuda.architecture import Architecture
 from tilewright.ir.checker import check
 from tilewright.ir.printer import Names
@@ -39,6 +40,7 @@ from tilewright.passes.pack_shared import SharedMemoryExceeded, pack_shared
 from tilewright.passes.partial_sums import defer_sums
 from tilewright.passes.plain_copies import find_tile_loads, read_through_copies
 from tilewright.passes.plan_rings import plan_rings
+from tilewright.passes.product_chains import chain_products
 from tilewright.passes.product_waits import place_product_waits
 from tilewright.passes.products import choose_products
 from tilewright.passes.prologue import add_prologue, check_register_trades
@@ -98,6 +100,7 @@ PASSES: tuple[Callable[[Kernel, Context], Kernel], ...] = (
     approximate_math,
     add_prologue,
     lower_addresses,
+    chain_products,
     vectorize,
     unpack_sub_bytes,
     free_registers,
@@ -149,6 +152,7 @@ def lowerings(program: Program, arch: Architecture, facts: Facts, observe: Obser
         forgone = frozenset({tactic}) if tactic is Tactic.FOUND_LOADS else forgone | {tactic}
 
 
+@collector_paused()
 def _lower(program: Program, context: Context, observe: Observer | None) -> Program:
     for tactic in sorted(context.forgone, key=lambda tactic: tactic.value):
         context.remark("schedule", f"does without {tactic.value}, to fit registers or shared memory", program.at, True)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilewright.ir.arithmetic import ZERO, at_most, cast, equal, less, select, substituter
+from tilewright.ir.arithmetic import ZERO, at_most, cast, equal, select, substituter
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import INDEX, INT32, UINT64
 from tilewright.ir.expr import Const, Expr, Load, Var
@@ -52,6 +52,7 @@ class _Channel:
     full: Buffer
     empty: Buffer
     slot: Load
+    """The one that was taken last."""
     lap: Load
 
     @staticmethod
@@ -60,26 +61,34 @@ class _Channel:
             Buffer(f"{name}_{state}", (Const(depth),), UINT64, Scope.SHARED, arrive_counts=(count,) * depth)
             for state, count in (("full", 1), ("empty", consumers // WARP))
         )
-        return _Channel(depth, full, empty, *(local(f"{name}_{what}", (), INT32).load() for what in ("next", "lap")))
+        return _Channel(depth, full, empty, *(local(f"{name}_{what}", (), INT32).load() for what in ("last", "lap")))
+
+    def start(self, origin: Stmt) -> Block:
+        """At the end of the lap before the first."""
+        ends = ((self.slot, self.depth - 1), (self.lap, 1))
+        return tuple(Store(variable, Const(value, INT32), at=origin.at) for variable, value in ends)
 
     def take(self, barriers: Buffer, origin: Stmt) -> tuple[Block, Var]:
-        """Waits on the next slot's barrier, and moves on. A producer's first lap finds all slots empty."""
+        """Moves on to the next slot, and waits on its barrier. A producer's first lap finds all slots empty.
+
+        Moving on comes first, so that the old place is dead at once. While two are live, NVRTC copies one to the other
+        at the loop's end, and ptxas then keeps neither, nor the descriptors made from them, in uniform registers.
+        """
         slot, at = Var.below(f"{self.full.name.removesuffix('_full')}_slot", self.depth), origin.at
-        parity = self.lap if barriers is self.full else self.lap ^ 1
-        wraps = equal(slot, self.depth - 1)
+        wraps = equal(self.slot, self.depth - 1)
         return (
-            Let(slot, cast(self.slot, INDEX), at=at),
-            MbarrierWait(barriers.address(slot), parity, at=at),
-            Store(self.slot, cast(select(wraps, ZERO, slot + 1), INT32), at=at),
             Store(self.lap, self.lap ^ cast(wraps, INT32), at=at),
+            Store(self.slot, select(wraps, Const(0, INT32), self.slot + 1), at=at),
+            Let(slot, cast(self.slot, INDEX), at=at),
+            MbarrierWait(barriers.address(slot), self.lap if barriers is self.full else self.lap ^ 1, at=at),
         ), slot
 
-    def taken(self, ago: int) -> Expr:
-        """The slot that was taken last, or `ago - 1` before that."""
+    def taken(self, lagging: bool) -> Expr:
+        """The slot that was taken last, or if `lagging` the one before that."""
         if self.depth == 1:
             return ZERO
-        behind = self.slot - ago
-        return cast(select(less(behind, 0), behind + self.depth, behind), INDEX)
+        last = cast(self.slot, INDEX)
+        return select(equal(last, 0), self.depth - 1, last - 1) if lagging else last
 
 
 def split_roles(kernel: Kernel, context: Context) -> Kernel:
@@ -88,7 +97,8 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
     splitter = _Splitter(kernel, context)
     producer, consumer = splitter.producer(), splitter.consumer(kernel.body, {})
     producer, consumer = splitter.with_tickets(producer, consumer)
-    producer = renew(producer)
+    starts = splitter.starts()
+    producer, consumer = (*starts, *renew(producer)), (*starts, *consumer)
     placement, end = dict(splitter.placement), kernel.shared_bytes
     for buffer in sorted(effects(*producer, *consumer).buffers, key=lambda buffer: buffer.serial):
         if buffer.scope is Scope.SHARED and buffer not in placement:
@@ -128,10 +138,14 @@ class _Splitter:
         rings = dict.fromkeys(stmt.ring for stmt in find(kernel.body, Await))
         self._stacks = {ring: stacked(ring) for ring in rings}
         self._channels = {ring: _Channel.named(ring.buffers[0].name, ring.depth, kernel.threads) for ring in rings}
+        self._opened = list(self._channels.values())
         renamed = {tile: stack for stacks in self._stacks.values() for tile, stack in stacks.items()}
         self.layouts = {renamed.get(buffer, buffer): layout for buffer, layout in kernel.layouts.items()}
         self.placement = {renamed.get(buffer, buffer): span for buffer, span in kernel.placement.items()}
         self._touched_by_lanes = touched_by_lanes(kernel.body)
+
+    def starts(self) -> Block:
+        return tuple(stmt for channel in self._opened for stmt in channel.start(self._kernel))
 
     def producer(self) -> Block:
         def rule(fill: Stmt) -> Iterator[Stmt] | None:
@@ -163,7 +177,7 @@ class _Splitter:
                 result += wait
             elif isinstance(stmt, Release):
                 channel = self._channels[stmt.ring]
-                slot = slots[stmt.ring] if stmt.ring in slots and not stmt.lagging else channel.taken(1 + stmt.lagging)
+                slot = slots[stmt.ring] if stmt.ring in slots and not stmt.lagging else channel.taken(stmt.lagging)
                 result += self._release(channel, slot, not self._touched_by_lanes.isdisjoint(stmt.ring.buffers), stmt)
             elif stmt.blocks and not stmt.collective:
                 hollow = self._in_slots(map_blocks(stmt, lambda _: ()), slots)
@@ -194,6 +208,7 @@ class _Splitter:
             case _:
                 return producer, consumer
         channel = _Channel.named("ticket", 2, self._kernel.threads)
+        self._opened.append(channel)
         mailbox = Buffer.of("tickets", (2,), INT32, Scope.SHARED)
         counter = Buffer.of("tile_counter", (1,), INT32, Scope.GLOBAL)
         self._context.counters.append(counter)

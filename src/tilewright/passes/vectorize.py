@@ -316,17 +316,20 @@ class _Vectorizer:
                     start = self._start(target, body) if target.buffer.scope is Scope.LOCAL else None
                     alone = sum(use.element.buffer.root is target.buffer.root for use in uses) == 1
                     if start and alone and source.dtype is dtypes.FLOAT32 and start.args[0].divisor % 2 == 0:
-                        wide = temporary(f"{target.buffer.name}_wide", self._width, source.dtype)
-                        stmt = replace(stmt, target=wide.load(self._lane), value=source)
+                        if len(body) == 1 and isinstance(source, Load) and source.buffer.scope is Scope.LOCAL:
+                            return (), self._convert(start, source)
+                        wide = temporary(f"{target.buffer.name}_wide", self._width, source.dtype).load(self._lane)
+                        stmt = replace(stmt, target=wide, value=source)
                         pairs += self._convert(start, wide)
             kept.append(stmt)
         return tuple(kept), tuple(pairs)
 
-    def _convert(self, start: Element, wide: Buffer) -> Block:
+    def _convert(self, start: Element, wide: Load) -> Block:
         self.widened = True
 
         def pair(n: Expr) -> Block:
-            return (ConvertPair(_address(start, n * 2), wide.load(n * 2), wide.load(n * 2 + 1), at=self._at),)
+            low, high = (substitute(wide, {self._lane: n * 2 + half}) for half in (0, 1))
+            return (ConvertPair(_address(start, n * 2), low, high, at=self._at),)
 
         return repeat("pair", self._width // 2, pair)
 

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright._collector import collector_paused
 from tilewright.cuda import jitlink, linking
 from tilewright.cuda.architecture import Architecture
 from tilewright.cuda.compiler import Binary, CompileError, Compiler, find_compiler
@@ -90,9 +91,9 @@ class Builder:
     def prepared(self) -> Program:
         """The program as written, after the checks that need no architecture."""
         if self._prepared is None:
-            from tilewright import passes
+            with collector_paused(), self._our_fault("checking"):
+                from tilewright import passes
 
-            with self._our_fault("checking"):
                 self._prepared = passes.prepare(self.program)
         return self._prepared
 
