@@ -8,6 +8,7 @@ import pytest
 import tilewright
 import tilewright.language as T
 from tests.support.modes import every_mode
+from tilewright.ops.programs.gemm import gemm
 
 
 def kernel_text(kernel):
@@ -217,3 +218,8 @@ def test_only_a_test_that_cannot_fault_is_made_where_the_program_would_skip_it()
 def test_a_choice_between_values_needs_both_its_tests(mode, low):
     mode.run(banded(False), a := np.zeros(128, "f4"), low, 40)
     np.testing.assert_array_equal(a, np.where((low > 0) & (np.arange(128) < 40), 1, 2))
+
+
+def test_a_persistent_block_ends_each_tile_with_its_warps_whole():
+    consumers = kernel_text(gemm(4096, 4096, 4096)).partition("setmaxnreg.dec")[0]
+    assert re.search(r"__syncwarp\(\);\s*}\s*tw::tma_store_wait_read_0", consumers)

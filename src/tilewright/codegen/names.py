@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
 class compl concept const consteval constexpr constinit const_cast continue co_await co_return co_yield decltype
@@ -22,6 +23,7 @@ _MACROS = (
 RESERVED = frozenset((*f"{_KEYWORDS} {_CUDA} {_MATH} {_MACROS}".split(), *(f"{name}f" for name in _MATH.split())))
 
 
+@lru_cache(maxsize=1024)
 def identifier(name: str, macros: frozenset[str] = frozenset()) -> str:
     """An ASCII name that neither C++ nor a macro can have taken."""
     text = re.sub(r"_{2,}", "_", re.sub(r"\W", "_", name, flags=re.ASCII)).strip("_") or "value"

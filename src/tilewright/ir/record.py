@@ -1,14 +1,12 @@
 """A base whose subclasses are frozen dataclasses, compared by identity.
 
-Each becomes one when it is first made. Most programs need few kinds of statement, and making all the dataclasses at
-import would be a good part of a warm start.
+They share their methods. `dataclass` would compile three for each, which is a good part of a new process's first call.
 """
 
 from __future__ import annotations
 
-import threading
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -18,17 +16,25 @@ else:
         return lambda kind: kind
 
 
-R = TypeVar("R", bound="Record")
-
-_ready: set[type] = {object}
-_lock = threading.Lock()
-
-
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 class Record:
-    def __new__(cls: type[R], *args: Any, **kwargs: Any) -> R:
-        if cls not in _ready:
-            with _lock:
-                for kind in (kind for kind in reversed(cls.__mro__) if kind not in _ready):
-                    _ready.add(dataclass(frozen=True, eq=False, repr=False)(kind))
-        return object.__new__(cls)
+    if not TYPE_CHECKING:
+
+        def __init_subclass__(cls) -> None:
+            cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` works one out from the signature
+            specs = fields(dataclass(init=False, eq=False, repr=False)(cls))
+            cls._names = {spec.name for spec in specs}
+            cls._defaults = {spec.name: spec.default for spec in specs if spec.default is not MISSING}
+            cls._factories = [(s.name, s.default_factory) for s in specs if s.default_factory is not MISSING]
+
+        def __init__(self, /, *args: Any, **named: Any) -> None:
+            values = self.__dict__
+            values.update(self._defaults)
+            for name, make in self._factories:
+                values[name] = make()
+            values.update(zip(self.__match_args__, args), **named)
+            if values.keys() != self._names or len(args) > len(self.__match_args__):
+                raise TypeError(f"{type(self).__name__} takes {sorted(self._names)}")
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            raise FrozenInstanceError(f"cannot assign to field {name!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import gcd
 
 from tilewright.ir.dtypes import INDEX
@@ -92,6 +93,7 @@ def _coarse_and_fine(terms: Terms, constant: int, radix: int) -> tuple[int, Expr
     return None
 
 
+@lru_cache(maxsize=1024)
 def floordiv(index: Expr, radix: int) -> Expr:
     """`index // radix`, for a positive `radix`."""
     terms, constant = split(index)

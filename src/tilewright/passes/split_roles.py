@@ -132,6 +132,13 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
     )
 
 
+def _converging(stmt: Stmt) -> Stmt:
+    """If a warp may end a tile split, as guarded stores leave it, ptxas uses no uniform registers in the next."""
+    if isinstance(stmt, For) and stmt.kind == "tiles":
+        return replace(stmt, body=(*stmt.body, WarpBarrier(at=stmt.at)))
+    return stmt
+
+
 class _Splitter:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self._kernel, self._context = kernel, context
@@ -184,7 +191,7 @@ class _Splitter:
                 result.append(replace(hollow, **{n: self.consumer(getattr(stmt, n), slots) for n in stmt.blocks}))  # type: ignore[arg-type]
             elif not isinstance(stmt, Produce):
                 result.append(self._in_slots(stmt, slots))
-        return tuple(result)
+        return tuple(map(_converging, result))
 
     def _in_slots(self, stmt: Stmt, slots: dict[Ring, Expr]) -> Stmt:
         touched = effects(stmt).buffers

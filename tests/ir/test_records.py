@@ -1,0 +1,29 @@
+import pickle
+from dataclasses import FrozenInstanceError, field, replace
+
+import pytest
+
+from tilewright.ir.record import Record
+
+
+class Placed(Record):
+    at: int = field(default=0, kw_only=True)
+
+
+class Item(Placed):
+    name: str
+    notes: list = field(default_factory=list)
+
+
+def test_a_record_is_a_frozen_dataclass():
+    item, other = Item("a", at=3), Item(name="b")
+    assert vars(replace(item, name="c")) == {"at": 3, "name": "c", "notes": []}
+    assert item.notes is not other.notes and vars(pickle.loads(pickle.dumps(item))) == vars(item)
+    with pytest.raises(FrozenInstanceError):
+        item.name = "d"
+
+
+@pytest.mark.parametrize(("args", "named"), [((), {}), (("a", [], 3), {}), (("a",), {"place": 3})])
+def test_a_record_takes_exactly_its_fields(args, named):
+    with pytest.raises(TypeError, match="Item takes"):
+        Item(*args, **named)
