@@ -173,3 +173,15 @@ def test_every_kind_of_launch_under_torch_compile_with_graphs():
     graph.replay()
     for work, arguments in zip(works, everyone):
         work.check(arguments)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_tensors_that_only_resemble_an_earlier_call_are_refused():
+    kernel, x = tilewright.compile(scale_program(64), out_idx=1), torch.ones(64, device="cuda")
+    want = kernel(x)
+    for alike in (x.clone(), torch.nn.Parameter(x), x.clone().requires_grad_()):
+        assert torch.equal(kernel(alike), want)
+    assert kernel(x.cpu()).is_cpu
+    for other in (x.int(), x[:32], x.repeat(2)[::2], x.to_sparse(), torch.nested.nested_tensor([x, x[:3]])):
+        with pytest.raises(ArgumentError):
+            kernel(other)

@@ -83,6 +83,18 @@ def test_a_wrong_argument_is_named_and_nothing_is_launched(cuda, spoil, message)
     assert cuda.gpu.launches == []
 
 
+@pytest.mark.parametrize(
+    ("shape", "strides", "count"), [((4,), (2,), 4), ((1,), None, 1), ((size("n"),), None, 1), ((), None, 1)]
+)
+def test_a_tensor_that_is_negated_lazily_is_refused_after_one_that_is_not(cuda, shape, strides, count):
+    a = tensor("a", shape, strides=strides)
+    kernel = HandBuilt(Program("read", (a,), (launch((1,), a),)))
+    numbers = cuda.torch.ones([count] * len(shape), dtype=cuda.torch.complex64)
+    twice(cuda, kernel, cuda.place(numbers.imag))
+    with pytest.raises(ArgumentError, match="negated lazily"):
+        kernel(cuda.place(numbers.conj().imag))
+
+
 def test_each_call_gets_exactly_the_variant_that_its_arguments_allow(cuda):
     kernel = copy_rows()
     for columns, skew in [(32, 0), (48, 0), (8, 0), (24, 0), (6, 0), (7, 0), (32, 1), (0, 0), (64, 0)]:

@@ -4,6 +4,8 @@ import threading
 
 import pytest
 
+DEVICES = 2
+
 
 class FakeCuda:
     def __init__(self, gpu, monkeypatch):
@@ -23,7 +25,9 @@ class FakeCuda:
         def empty_here(shape, strides, dtype):
             return self.place(torch._C._dynamo.guards._empty_strided_cpu(shape, strides, dtype), self.current_device)
 
-        self._kind, on_cpu = Tensor, torch.empty_strided
+        # PyTorch's own code cannot see a faked device, but it can see the class.
+        self._kinds = [type("Tensor", (Tensor,), {"ordinal": ordinal}) for ordinal in range(DEVICES)]
+        on_cpu = torch.empty_strided
         monkeypatch.setattr(torch, "empty_strided", empty_strided)
         monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", empty_here)
         monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: self.current_device, raising=False)
@@ -36,8 +40,7 @@ class FakeCuda:
         self._streams.current = stream
 
     def place(self, tensor, device=0):
-        placed = tensor.as_subclass(self._kind)
-        placed.ordinal = device
+        placed = tensor.as_subclass(self._kinds[device])
         self.gpu.adopt(tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes(), device)
         return placed
 
@@ -48,4 +51,4 @@ class FakeCuda:
 @pytest.fixture
 def cuda(fake_driver, monkeypatch):
     """Two Hopper cards, and PyTorch made to believe in them."""
-    return FakeCuda(fake_driver(devices=["sm_90", "sm_90"]), monkeypatch)
+    return FakeCuda(fake_driver(devices=["sm_90"] * DEVICES), monkeypatch)

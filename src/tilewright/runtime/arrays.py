@@ -77,6 +77,8 @@ def _from_torch(tensor: Any) -> Array:
         raise ArgumentError(f"it is on the device {tensor.device}, and not on a CUDA device or the CPU")
     if tensor.layout is not sys.modules["torch"].strided:
         raise ArgumentError(f"its layout is {tensor.layout}, and not dense")
+    if tensor.is_nested:
+        raise ArgumentError("it is a nested tensor, and has no single shape")
     if tensor.is_neg():
         raise ArgumentError("it is negated lazily, so its memory holds other values; pass its resolve_neg()")
     try:

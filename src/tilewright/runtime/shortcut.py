@@ -13,6 +13,7 @@ from tilewright.runtime.counters import STREAM_PER_THREAD
 from tilewright.runtime.formulas import python
 from tilewright.runtime.frameworks import Framework, Torch
 from tilewright.runtime.launcher import Launcher, define, indent
+from tilewright.runtime.lookalikes import Lookalikes
 from tilewright.runtime.plan import Formula, Signature
 
 Entry = Callable[[Sequence[Any]], Any]
@@ -39,7 +40,7 @@ def checked_entry(launcher: Launcher, call: Call, framework: Torch, otherwise: E
         "allocate_here": getattr(torch._C._dynamo.guards, "_empty_strided_cuda", framework.allocate),
         "uint8": torch.uint8,
     }
-    reads, tests = _argument_checks(signature, call, ordinal, namespace)
+    reads, tests = _argument_checks(signature, call, torch, ordinal, namespace)
     tests.append(f"setting(b'TILEWRIGHT_ARCH') == {_environment.get(b'TILEWRIGHT_ARCH')!r}")
     lines = [
         "try:",
@@ -65,13 +66,14 @@ def checked_entry(launcher: Launcher, call: Call, framework: Torch, otherwise: E
 
 
 def _argument_checks(
-    signature: Signature, call: Call, ordinal: int, namespace: dict[str, Any]
+    signature: Signature, call: Call, torch: Any, ordinal: int, namespace: dict[str, Any]
 ) -> tuple[list[str], list[str]]:
     """Statements that read the arguments, and the tests that they must then pass. Either may raise on a misfit."""
     params, positions = signature["params"], plan.inputs(signature)
     reads = [_tuple(f"{'p' if params[i]['kind'] == 'scalar' else 'a'}{i}" for i in positions) + " = args"]
     tests: list[str] = []
     entries: dict[str, Formula] = {}
+    fixed_tensors, fixed_tests = {}, []
     for position in positions:
         param, tensor = params[position], f"a{position}"
         if param["kind"] == "scalar":
@@ -83,19 +85,23 @@ def _argument_checks(
             continue
         namespace[f"dtype{position}"] = call.arrays[position].owner.dtype
         reads.append(f"p{position} = {tensor}.data_ptr()")
-        tests += [f"{tensor}.dtype is dtype{position}", f"{tensor}.get_device() == {ordinal}"]
         tests.append(f"(p{position} or not {tensor}.numel())")
-        measured, rank = binding.measured(position, param), len(param["shape"])
-        if param["strides"] is None:
-            tests.append(f"{tensor}.is_contiguous()")
+        looks = [f"{tensor}.dtype is dtype{position}", f"{tensor}.get_device() == {ordinal}"]
+        looks += _layout_tests(position, param)
         if param["strides"] is None and all(isinstance(extent, int) for extent in param["shape"]):
-            tests.append(f"{tensor}.shape == {call.arrays[position].shape}")
+            fixed_tensors[tensor] = call.arrays[position].owner
+            fixed_tests += [*looks, f"{tensor}.shape == {call.arrays[position].shape}"]
             continue
+        tests += looks
+        measured, rank = binding.measured(position, param), len(param["shape"])
         extents, strides = list(measured)[:rank], list(measured)[rank:]
         reads.append(f"{_tuple(extents)} = {tensor}.shape")
         reads += [f"{_tuple(strides)} = {tensor}.stride()"] * bool(strides)
         reads += [f"{symbol} *= 2" for symbol in (extents[-1:] + strides[:-1]) if binding.is_packed(param)]
         entries |= measured
+    if fixed_tensors:
+        namespace["lookalikes"] = Lookalikes(torch, list(fixed_tensors.values()))
+        tests.append(Lookalikes.test(list(fixed_tensors), fixed_tests))
     sources = binding.derivations(signature, entries)
     reads += [f"{symbol} = {python(formula)}" for symbol, formula in sources.items()]
     reads += [f"n{number} = 0" for number in range(len(signature["sizes"])) if f"n{number}" not in sources]
@@ -113,6 +119,16 @@ def _argument_checks(
         tests.append(f"not ({' | '.join(aligned)}) % {plan.ALIGNMENT_BYTES}")
     tests += [f"p{position} % {plan.ALIGNMENT_BYTES}" for position in touched if position not in call.guards.aligned]
     return reads, tests
+
+
+def _layout_tests(position: int, param: plan.Tensor) -> list[str]:
+    """A tensor that is negated lazily is the imaginary part of another, so no two of its elements are adjacent."""
+    plain, contiguous = f"not a{position}.is_neg()", f"a{position}.is_contiguous()"
+    if param["strides"] is not None:
+        return [plain]
+    if not isinstance(last := (1, *param["shape"])[-1], int):
+        return [contiguous, f"(e{position}_{len(param['shape']) - 1} > 1 or {plain})"]
+    return [contiguous] if last > 1 else [contiguous, plain]
 
 
 def _scalar_test(symbol: str, param: plan.Scalar) -> str:

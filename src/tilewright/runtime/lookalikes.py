@@ -1,0 +1,51 @@
+"""Recognises PyTorch tensors that look like those of an earlier call, in half the time that reading them takes.
+
+PyTorch's guard compares the class, type, device, shape and strides of several tensors in one call. It is stricter than
+a kernel is, so a miss decides nothing: the caller then reads the tensors itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+MISSES_BEFORE_LEARNING = 256
+
+
+class Lookalikes:
+    """Remembers the looks of tensors that a kernel has accepted, and not the tensors."""
+
+    def __init__(self, torch: Any, tensors: Sequence[Any]) -> None:
+        self._torch = torch
+        self._learn(tensors)
+
+    @staticmethod
+    def test(tensors: Sequence[str], plain_tests: Sequence[str]) -> str:
+        """An expression with the value of `plain_tests`, in a function that knows this object as `lookalikes`."""
+        listed = ", ".join(tensors)
+        nested = " or ".join(f"{tensor}.is_nested" for tensor in tensors)  # the guard aborts the process on one
+        quick = f"(guard := lookalikes.guard) and not ({nested}) and guard({listed})"
+        return f"({quick} or {' and '.join(plain_tests)} and lookalikes.missed({listed}))"
+
+    def missed(self, *tensors: Any) -> bool:
+        """Notes accepted tensors that the guard did not know, as when a program goes on in inference mode."""
+        self._misses += 1
+        if self._misses >= MISSES_BEFORE_LEARNING:
+            self._learn(tensors)
+        return True
+
+    def _learn(self, tensors: Sequence[Any]) -> None:
+        self._misses = 0
+        self._classes = [type(tensor) for tensor in tensors]  # the guard does not keep them alive
+        self.guard = self._guard_of(tensors)
+
+    def _guard_of(self, tensors: Sequence[Any]) -> Callable[..., bool] | None:
+        # Such a class may compute its shape in Python, and the guard cannot pass on an exception.
+        if any(kind.__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__ for kind in self._classes):
+            return None
+        try:
+            guards = self._torch._C._dynamo.guards.TensorGuards
+            guard = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        except (AttributeError, TypeError):  # it is private to PyTorch
+            return None
+        return guard if guard(*tensors) else None  # it refuses a tensor that is passed twice
