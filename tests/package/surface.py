@@ -72,10 +72,14 @@ def functions_and_classes(module):
     return [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
 
 
+def members(module):
+    return sorted(getattr(module, "__all__", None) or functions_and_classes(module))
+
+
 def lines():
     for name in MODULES:
         module = importlib.import_module(name)
-        for member in sorted(getattr(module, "__all__", None) or functions_and_classes(module)):
+        for member in members(module):
             yield from describe(f"{name}.{member}", getattr(module, member))
     yield from describe("a jitted function", JITFunction)
     for label, kind in {"a remark": Remark, "a schedule": ScheduleTable, "a row": Row, "a role": RoleSize}.items():

@@ -1,5 +1,8 @@
 """The package as its users get it."""
 
+import ast
+import importlib
+import inspect
 import json
 import shutil
 import tarfile
@@ -8,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.package import surface
 from tilewright import cuda
 
 pytestmark = pytest.mark.network
@@ -21,6 +25,32 @@ def test_the_wheel_is_small_pure_typed_and_whole(wheel):
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"tilewright"}
     sources = (file for file in (ROOT / "src").rglob("*") if file.is_file() and "__pycache__" not in file.parts)
     assert {str(file.relative_to(ROOT / "src")) for file in sources} | {"tilewright/py.typed"} <= names
+
+
+def code_and_places(source):
+    class WithoutProse(ast.NodeTransformer):
+        def visit_Expr(self, node):
+            return None if isinstance(node.value, ast.Constant) else node
+
+        def visit_Pass(self, node):
+            return None
+
+    tree = WithoutProse().visit(ast.parse(source))
+    return ast.dump(tree), [(node.lineno, node.col_offset) for node in ast.walk(tree) if hasattr(node, "lineno")]
+
+
+def test_the_wheel_lacks_only_the_prose_of_internal_modules(wheel):
+    archive, sources = zipfile.ZipFile(wheel), ROOT / "src"
+    shipped = {file: archive.read(str(file.relative_to(sources))) for file in sources.rglob("*.py")}
+    lean = {file for file, text in shipped.items() if text != file.read_bytes()}
+    assert sources / "tilewright/passes/pipeline.py" in lean
+    for file in lean:
+        assert code_and_places(shipped[file]) == code_and_places(file.read_bytes()), file
+        assert b"__doc__" not in shipped[file], file
+    modules = map(importlib.import_module, surface.MODULES)
+    homes = {inspect.getmodule(getattr(module, name)) for module in modules for name in surface.members(module)}
+    homes |= set(map(inspect.getmodule, (surface.ScheduleTable, surface.RoleSize)))
+    assert not lean & {Path(home.__file__) for home in homes if hasattr(home, "__file__")}
 
 
 def test_the_sdist_holds_the_project_and_nothing_that_lies_beside_it(dist):
