@@ -13,15 +13,15 @@ from tilewright.kernel.compiled import JITKernel
 from tilewright.language.buffers.declarations import TensorType
 from tilewright.language.entry.eager import EagerFunction, Source, recording
 from tilewright.language.values.scalars import from_extent
-from tilewright.runtime import arrays
-from tilewright.runtime.generated import define
+from tilewright.runtime import arrays, plan
+from tilewright.runtime.generated import define, tuple_text
 
 MISS: Any = type("missing argument", (), {})()
 """Stands for an argument that was not given, and for a call that was not made."""
 
 
 class Specialisation:
-    """`run` takes the run-time arguments and makes the call if its kernel is known and still right, else gives MISS."""
+    """`run` takes a tuple of run-time arguments. It calls their kernel if that is known and right, else gives MISS."""
 
     def __init__(
         self, function: EagerFunction, static: Mapping[str, Any], make: Callable[[Program], JITKernel]
@@ -33,7 +33,7 @@ class Specialisation:
         self._lock = threading.Lock()
         self._generated_for: object = None
         self.unchanged = keys.watch(self._dependencies)
-        self.run: Callable[..., Any] = lambda *args: MISS
+        self.run: Callable[..., Any] = lambda args: MISS
 
     def constants(self, arguments: Mapping[str, Any]) -> dict[str, int]:
         """The constants' values: from keywords of their names, or else from the tensors."""
@@ -63,7 +63,7 @@ class Specialisation:
                 self._dependencies.update(more)
                 self.unchanged = keys.watch(self._dependencies)
                 self._kernels.setdefault(key, (kernel, traced.parameters))
-                self.run, self._generated_for = lambda *args: MISS, None
+                self.run, self._generated_for = lambda args: MISS, None
         return self._kernels[key]
 
     def sources(self, arguments: Mapping[str, Any]) -> tuple[Source, ...]:
@@ -86,18 +86,31 @@ class Specialisation:
                 + f" * {source.scale}" * (source.scale != 1)
                 for source in sources
             )
-            lines, namespace = keys.unchanged(self._dependencies)
             known = {key: kernel._dispatcher for key, (kernel, taken) in self._kernels.items() if taken == parameters}
-            lines += [
+            takes_all = parameters == self._function.run_time
+            lines = [
                 "try:",
-                f"    dispatcher = known[({''.join(f'{read}, ' for read in reads)})]",
+                f"    {tuple_text(names.values())} = args",
+                f"    dispatcher = known[{tuple_text(reads)}]",
                 "except Exception:",
                 "    return MISS",
-                "if not unchanged: return MISS",
-                f"return dispatcher.entry(({''.join(f'{names[name]}, ' for name in parameters)}))",
+                f"return dispatcher.entry({'args' if takes_all else tuple_text(names[name] for name in parameters)})",
             ]
-            self.run = define("run", ", ".join(names.values()), lines, namespace | {"known": known, "MISS": MISS})
+            checks, namespace = keys.unchanged(self._dependencies)
+            namespace |= {"known": known, "MISS": MISS}
+            if len(known) == 1 and takes_all:
+                (only,) = known.values()
+                if all(_is_checked(source, only.signature, parameters) for source in sources):
+                    namespace |= {"only": only, "look_up": define("look_up", "args", lines, namespace)}
+                    lines = ["return only.entry(args, look_up)"]
+            self.run = define("run", "args", [*checks, "if not unchanged: return MISS", *lines], namespace)
             self._generated_for = (sources, parameters)
+
+
+def _is_checked(source: Source, signature: plan.Signature, parameters: tuple[str, ...]) -> bool:
+    """Whether the kernel refuses any other value there, so that nothing need read it first."""
+    tensor = plan.tensors(signature)[plan.inputs(signature)[parameters.index(source.parameter)]]
+    return source.field == "shape" and tensor["touched"]
 
 
 def _geometry(name: str, value: Any) -> tuple[Sequence[int], Sequence[int]] | None:

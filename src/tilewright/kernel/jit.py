@@ -28,7 +28,7 @@ from tilewright.kernel.options import CompileOptions
 from tilewright.language.entry.eager import EagerFunction, is_eager, recording
 from tilewright.language.options import configured
 from tilewright.runtime import targets
-from tilewright.runtime.generated import define
+from tilewright.runtime.generated import define, tuple_text
 
 
 @plainly_reported
@@ -147,7 +147,7 @@ class JITFunction:
         if self._is_traced():
             return torch_op.call_function(self, args, kwargs, self._token)
         try:
-            if len(args) == self._usual_count and not kwargs and (result := self._usual.run(*args)) is not MISS:
+            if len(args) == self._usual_count and not kwargs and (result := self._usual.run(args)) is not MISS:
                 return result
             return self._call(*args, **kwargs)
         except TilewrightError as error:
@@ -327,7 +327,7 @@ class JITFunction:
         lines = [
             f"{own}found = {own}known(({key}))",
             f"if {own}found and not ({own}surplus or {own}extra):",
-            f"    {own}result = {own}found.run({', '.join(self._run_time)})",
+            f"    {own}result = {own}found.run({tuple_text(self._run_time)})",
             f"    if {own}result is not {own}miss: return {own}result",
             f"return {own}slow(({''.join(f'{name}, ' for name in names)}), {own}surplus, {own}extra)",
         ]

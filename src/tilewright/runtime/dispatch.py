@@ -90,7 +90,9 @@ class Dispatcher:
         device = driver.Device(ordinal)
         return self.launcher(device, call.guards), framework_of(device, list(call.arrays.values()))
 
-    def _call(self, args: Sequence[Any]) -> Any:
+    def _call(self, args: Sequence[Any], otherwise: shortcut.Entry | None = None) -> Any:
+        if otherwise:
+            return otherwise(args)
         call = binding.check(self.signature, args)
         if (route := self._route(call)) is None:
             return self._on_host(call)()

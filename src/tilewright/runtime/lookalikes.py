@@ -48,10 +48,10 @@ class Lookalikes:
         self._learn(tensors)
 
     @staticmethod
-    def test(tensors: Sequence[str]) -> str:
-        """An expression that is true if it knows their looks, in a function that has this object as `lookalikes`."""
+    def test(tensors: Sequence[str], name: str = "lookalikes") -> str:
+        """An expression that is true if it knows their looks, in a function that has this object as `name`."""
         nested = " or ".join(f"{tensor}.is_nested" for tensor in tensors)  # the guard aborts the process on one
-        return f"(guard := lookalikes.guard) and not ({nested}) and guard({', '.join(tensors)})"
+        return f"(guard := {name}.guard) and not ({nested}) and guard({', '.join(tensors)})"
 
     def missed(self, *tensors: Any) -> bool:
         """Notes accepted tensors that the guard did not know, as when a program goes on in inference mode."""

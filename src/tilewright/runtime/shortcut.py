@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright.ir.dtypes import DTYPES
@@ -21,7 +21,8 @@ from tilewright.runtime.placements import Placements
 from tilewright.runtime.plan import Formula, Signature
 from tilewright.runtime.storage import storage_dtypes, storage_layout
 
-Entry = Callable[[Sequence[Any]], Any]
+Entry = Callable[..., Any]
+"""Takes a call's arguments, and optionally the function that is to get any call which it has no quick way to make."""
 
 setting = getattr(os.environ, "_data", os.environb).get
 """Reads a variable of the environment, in bytes. `os.environ.get` would cost a tenth of a launch."""
@@ -52,10 +53,15 @@ def tested(reads: list[str], tests: list[str], otherwise: str) -> list[str]:
 def checked_entry(launcher: Launcher, call: Call, framework: Torch, otherwise: Entry) -> Entry:
     """Serves calls that need the same variant and device as `call`, and hands any other, unjudged, to `otherwise`."""
     signature, torch, ordinal = launcher.signature, framework.torch, launcher.device.ordinal
-    placements = Placements(launcher)
+    placements = Placements(launcher, torch, list(call.arrays))
     namespace = launcher.namespace | torch_namespace(torch, ordinal)
-    namespace |= {"otherwise": otherwise, "placements": placements, "launches_at": placements.passed.get}
-    reads, tests = _argument_checks(signature, call, torch, ordinal, namespace)
+    namespace |= {"older": otherwise, **placements.namespace}
+    reads, tests = _argument_reads(signature, call)
+    measuring, rules = _contract_checks(signature, call, torch, ordinal, namespace)
+    if placements.recalls_sizes:
+        reads, tests = [*reads, *placements.recalling(measuring, rules)], [*tests, "fits"]
+    else:
+        reads, tests = [*reads, *measuring], [*tests, *rules]
     lines = tested(reads, [*tests, same_arch()], "otherwise(args)")
     for position in dict.fromkeys(signature["outputs"]):
         tensor = plan.tensors(signature)[position]
@@ -70,17 +76,12 @@ def checked_entry(launcher: Launcher, call: Call, framework: Torch, otherwise: E
         lines.append(f"note_writes({tuple_text(written)})")
     if results := [f"a{position}" for position in signature["outputs"]]:
         lines.append(f"return {results[0] if len(results) == 1 else '[' + ', '.join(results) + ']'}")
-    return define("launch_checked", "args", lines, namespace)
+    return define("launch_checked", "args, otherwise=older", lines, namespace)
 
 
-def _argument_checks(
-    signature: Signature, call: Call, torch: Any, ordinal: int, namespace: dict[str, Any]
-) -> tuple[list[str], list[str]]:
-    """Statements that read the arguments, and the tests that they must then pass. Either may raise on a misfit.
-
-    The arguments must be of the kinds that `call` had, and meet its contract.
-    """
-    contract, positions, tensors = call.checker.contract, plan.inputs(signature), plan.tensors(signature)
+def _argument_reads(signature: Signature, call: Call) -> tuple[list[str], list[str]]:
+    """Statements that read the addresses and scalars, and tests of the arguments that `call` had no array for."""
+    positions, tensors = plan.inputs(signature), plan.tensors(signature)
     reads = [tuple_text(f"{'a' if position in tensors else 'p'}{position}" for position in positions) + " = args"]
     tests: list[str] = []
     for position in positions:
@@ -91,6 +92,14 @@ def _argument_checks(
         else:
             reads.append(f"p{position} = 0")
             tests.append(f"a{position} is None")
+    return reads, tests
+
+
+def _contract_checks(
+    signature: Signature, call: Call, torch: Any, ordinal: int, namespace: dict[str, Any]
+) -> tuple[list[str], list[str]]:
+    """Statements that measure the arrays, and the tests of `call`'s contract. Either may raise on a misfit."""
+    contract, tensors, reads = call.checker.contract, plan.tensors(signature), []
     rules = [rule.holds for rule in contract.rules]
     fixed, tall, likeness, plain_reads, quick_reads = [], [], [], [], []
     for at, (position, array) in enumerate(call.arrays.items()):
@@ -123,7 +132,7 @@ def _argument_checks(
     reads += [f"if alike := {Lookalikes.test(names)}:", *indent(quick_reads), "else:", *indent((*plain_reads, plainly))]
     reads += [f"{size} = {python(value)}" for size, value in contract.sizes.items()]
     placement = _placement_test(signature, call, rules, namespace)
-    return reads, ["alike", *tests, *map(python, rules), placement]
+    return reads, ["alike", *map(python, rules), placement]
 
 
 def _take(rules: list[Formula], symbols: Iterable[str]) -> list[str]:
