@@ -48,26 +48,32 @@ def random_weights(shape, context, device):
     return checkpoint.Weights(embedding, gains, *attention, *mlp, embedding, turns)
 
 
-def in_pytorch(shape, weights, caches, tokens, positions):
+def normed_product(x, gain, matrix, epsilon):
+    return F.linear(F.rms_norm(x, x.shape[-1:], gain.to(x.dtype), epsilon), matrix.to(x.dtype))
+
+
+def decoder_layer(shape, x, cache, positions, turns, gains, qkv, out, gate_up, down):
+    dtype, heads, kv_heads = x.dtype, shape.heads, shape.kv_heads
+    cos, sin = turns[positions].unbind(-1)
+    visible = torch.arange(len(turns), device=x.device) <= positions[:, None]
+    projected = normed_product(x, gains[0], qkv, shape.epsilon).unflatten(1, (-1, shape.head_dim)).transpose(0, 1)
+    even, odd = projected[: heads + kv_heads, :, 0::2], projected[: heads + kv_heads, :, 1::2]
+    turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).to(dtype)
+    cache[:, positions] = torch.cat([turned[heads:], projected[heads + kv_heads :]])
+    q, k, v = turned[None, :heads], cache[None, :kv_heads], cache[None, kv_heads:]
+    attended = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1).flatten(1)
+    x = x + F.linear(attended, out.to(dtype))
+    both = normed_product(x, gains[1], gate_up, shape.epsilon)
+    return x + F.linear(F.silu(both[:, 0::2]) * both[:, 1::2], down.to(dtype))
+
+
+def in_pytorch(shape, weights, caches, tokens, positions, layer=decoder_layer, score=normed_product):
     """The logits after the last of these tokens. It computes in the dtype of the layers' `caches`."""
-    dtype, heads, kv_heads = caches[0].dtype, shape.heads, shape.kv_heads
-
-    def normed_product(x, gain, matrix):
-        return F.linear(F.rms_norm(x, (shape.width,), weights.gains[gain].to(dtype), shape.epsilon), matrix.to(dtype))
-
-    x, (cos, sin) = weights.embedding[tokens].to(dtype), weights.turns[positions].unbind(-1)
-    visible = torch.arange(len(weights.turns), device=x.device) <= positions[:, None]
-    for layer, cache in enumerate(caches):
-        projected = normed_product(x, 2 * layer, weights.qkv[layer]).unflatten(1, (-1, shape.head_dim)).transpose(0, 1)
-        even, odd = projected[: heads + kv_heads, :, 0::2], projected[: heads + kv_heads, :, 1::2]
-        turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).to(dtype)
-        cache[:, positions] = torch.cat([turned[heads:], projected[heads + kv_heads :]])
-        q, k, v = turned[None, :heads], cache[None, :kv_heads], cache[None, kv_heads:]
-        attended = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1).flatten(1)
-        x = x + F.linear(attended, weights.out[layer].to(dtype))
-        both = normed_product(x, 2 * layer + 1, weights.gate_up[layer])
-        x = x + F.linear(F.silu(both[:, 0::2]) * both[:, 1::2], weights.down[layer].to(dtype))
-    return normed_product(x[-1], -1, weights.head)
+    x = weights.embedding[tokens].to(caches[0].dtype)
+    own = zip(weights.gains[:-1].split(2), weights.qkv, weights.out, weights.gate_up, weights.down)
+    for cache, matrices in zip(caches, own):
+        x = layer(shape, x, cache, positions, weights.turns, *matrices)
+    return score(x[-1:], weights.gains[-1], weights.head, shape.epsilon)[0]
 
 
 class Work:
@@ -118,17 +124,26 @@ def seconds_a_token(step, position, rounds):
     return statistics.median(samples)
 
 
-def compiled_pytorch(work):
-    """A step, and the position that it advances."""
+def compiled_pytorch(work, is_tuned):
+    """A step in a graph, and the position that it advances. Tuning also turns cuBLAS's products into fused reductions.
+
+    The layers share one compiled function, which keeps compiling short. Each ends on a product and starts on a norm of
+    that, so there is nothing to fuse between them.
+    """
     shape, weights, caches = work.shape, work.weights, work.caches(torch.bfloat16)
     in_pytorch(shape, weights, caches, work.tokens, work.positions)
     token, position = work.tokens[-1:].clone(), work.positions[-1:].clone()
 
-    @torch.compile(fullgraph=True, options={"coordinate_descent_tuning": True})
-    def step():
-        logits = in_pytorch(shape, weights, caches, token, position)
+    def choose(logits):
         token.copy_(logits.argmax())
         position.add_(1)
+
+    torch.compiler.reset()
+    options = {"fullgraph": True, "dynamic": False, "options": {"coordinate_descent_tuning": is_tuned}}
+    layer, score, advance = (torch.compile(part, **options) for part in (decoder_layer, normed_product, choose))
+
+    def step():
+        advance(logits := in_pytorch(shape, weights, caches, token, position, layer, score))
         return logits
 
     work.check(step(), 5 * TOLERANCE)  # it rounds every intermediate to bfloat16
@@ -157,7 +172,7 @@ def race_c_program(work, decoder, folder):
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.llama", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help=f"runs of {STEPS} tokens, of which the median counts")
-    parser.add_argument("--no-compile", action="store_true", help="leave out compiled PyTorch, which takes minutes")
+    parser.add_argument("--no-compile", action="store_true", help="leave out compiled PyTorch, which takes a minute")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
@@ -171,9 +186,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         export.export_kernels(SHAPE, "bfloat16", CONTEXT, folder, [driver.current_device().architecture.name])
         race_c_program(work, decoder, Path(folder))
-    if not options.no_compile:
-        theirs = seconds_a_token(*compiled_pytorch(work), options.rounds)
-        print(f"PyTorch, compiled and in a graph: {theirs * 1e6:.0f} us a token, ratio {theirs / ours:.3f}")
+    for title, is_tuned in () if options.no_compile else (("compiled", False), ("compiled and tuned", True)):
+        theirs = seconds_a_token(*compiled_pytorch(work, is_tuned), options.rounds)
+        print(f"PyTorch, {title}, in a graph: {theirs * 1e6:.0f} us a token, ratio {theirs / ours:.3f}", flush=True)
 
 
 if __name__ == "__main__":

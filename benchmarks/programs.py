@@ -14,6 +14,8 @@ FOLDERS = {
     "examples": ROOT / "examples",
     "benchmarks": ROOT / "benchmarks/kernels",
 }
+for_tilelang = {}
+"""Entries for the `pass_configs` of every program that TileLang is given."""
 
 
 def swap_imports(text):
@@ -40,4 +42,7 @@ def program(library, name):
         path = FOLDERS[folder] if library == "tilewright" else Path(swapped_copies().name, folder)
         sys.modules[package] = types.ModuleType(package)
         sys.modules[package].__path__ = [str(path)]
-    return getattr(importlib.import_module(f"{package}.{module}"), attribute)
+    found = getattr(importlib.import_module(f"{package}.{module}"), attribute)
+    if library == "tilelang" and for_tilelang and hasattr(found, "pass_configs"):
+        found.pass_configs = (found.pass_configs or {}) | for_tilelang
+    return found

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from benchmarks import timing
 from benchmarks.case import Candidate, Case, random, tile_candidates, triton_candidates
-from benchmarks.programs import program
+from benchmarks.programs import for_tilelang, program
 from benchmarks.suites.attention import Attention
 from benchmarks.suites.gemm import Gemm
 from benchmarks.suites.ops import ours
@@ -139,6 +139,7 @@ class NewProcess(Case):
         self.tensors, self.reference, self.tolerance = work.tensors, work.reference, work.tolerance
 
     def before(self, library, device):
+        for_tilelang["tl.cuda_compiler"] = "nvrtc"  # its quickest
         if self.start == "cold" and not self.first:
             other = Add(n=512, tile=256)
             next(found for found in other.candidates() if found.library == library).prepare(other.tensors(device))()
