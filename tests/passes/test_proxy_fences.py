@@ -12,7 +12,9 @@ from tests.support.remarks import lowered
 from tilewright import interpreter
 from tilewright.diagnostics import ExecutionError
 from tilewright.ir.buffers import Scope
+from tilewright.ir.statements import For
 from tilewright.ir.traverse import find, transform
+from tilewright.nvidia.sync import Barrier
 from tilewright.nvidia.tma import BulkWait, ProxyFence
 
 SIDE = 64
@@ -132,3 +134,36 @@ def test_a_tensor_that_only_tma_touches_costs_nothing():
     body = lowered(relay()).body
     assert not any(map(is_global_fence, find(body, ProxyFence)))
     assert not any(wait.written for wait in find(body, BulkWait))
+
+
+@tilewright.jit
+def turned_then_multiplied(turns):
+    Square = T.Tensor((SIDE, SIDE), "float16")
+
+    @T.prim_func
+    def turned_then_multiplied(A: Square, C: Square):
+        with T.Kernel(1, threads=128):
+            a, b = (T.alloc_shared((SIDE, SIDE), "float16") for _ in range(2))
+            total = T.alloc_fragment((SIDE, SIDE), "float32")
+            T.copy(A, a)
+            T.clear(total)
+            for _ in T.serial(2):
+                for _ in T.serial(turns):
+                    for i, j in T.Parallel(SIDE, SIDE):
+                        b[i, j] = a[SIDE - 1 - j, i]
+                    for i, j in T.Parallel(SIDE, SIDE):
+                        a[i, j] = b[SIDE - 1 - i, j]
+                T.gemm(a, a, total)
+            T.copy(total, C)
+
+    return turned_then_multiplied
+
+
+@every_mode
+def test_only_the_last_barrier_before_an_mma_has_a_fence(mode):
+    a, c = np.random.default_rng(0).integers(-2, 3, (SIDE, SIDE)).astype("f2"), np.zeros((SIDE, SIDE), "f2")
+    mode.run(kernel := turned_then_multiplied(3), a, c)
+    turned = a[::-1, ::-1].T
+    np.testing.assert_array_equal(c, turned @ turned + a @ a)
+    (inner,) = (loop for loop in find(lowered(kernel).body, For) if loop.kind == "serial" and loop.extent.high == 3)
+    assert find(inner.body, Barrier) and not find(inner.body, ProxyFence)

@@ -20,6 +20,7 @@ from tilewright.nvidia.mbarrier import AsyncArrive, MbarrierArrive, MbarrierWait
 from tilewright.nvidia.sync import Barrier, BarrierArrive, GridBarrier
 from tilewright.nvidia.tma import BulkWait, ProxyFence, TensorLoad
 from tilewright.passes.context import Context
+from tilewright.passes.sync.quiet_barriers import quiet_barriers
 
 
 def place_proxy_fences(kernel: Kernel, context: Context) -> Kernel:
@@ -39,9 +40,11 @@ def _for_tiles(body: Block, by_threads: frozenset[Buffer]) -> Block:
     }
     if not mixed:
         return body
-    arrives_later = contains(body, AsyncArrive, RemoteMove)
+    arrives_later, quiet = contains(body, AsyncArrive, RemoteMove), quiet_barriers(body)
 
     def rule(stmt: Stmt) -> Iterable[Stmt] | None:
+        if stmt in quiet:
+            return None
         releases = isinstance(stmt, Release) and not mixed.isdisjoint(stmt.ring.buffers)
         if releases or isinstance(stmt, Barrier | BarrierArrive | GridBarrier | MbarrierArrive | ClusterArrive):
             return ProxyFence(at=stmt.at), stmt
