@@ -8,8 +8,8 @@ import tilewright.language as T
 from tests.support.modes import every_mode
 from tests.support.remarks import lowered
 from tilewright.diagnostics import TilewrightWarning
-from tilewright.ir.statements import Store
-from tilewright.ir.traverse import walk
+from tilewright.ir.statements import For, Store
+from tilewright.ir.traverse import find, walk
 from tilewright.nvidia.atomics import Atomic
 from tilewright.nvidia.escapes import Extern
 from tilewright.nvidia.sync import Barrier
@@ -293,3 +293,32 @@ def test_an_update_by_way_of_variables_is_made_once(mode):
 
     mode.run(tilewright.compile(kernel), *(counts := [np.ones(1, "int32") for _ in range(3)]), 0)
     assert np.concatenate(counts).tolist() == [2, 3, 6]
+
+
+@tilewright.jit
+def running_sums(workers, step):
+    """Each worker adds up a column. With a step other than the number of columns, they read each other's sums."""
+
+    @T.prim_func
+    def running_sums(A: Row, B: Row):
+        with T.Kernel(1, threads=128):
+            sums, tx = T.alloc_shared((128,), "float32"), T.get_thread_binding()
+            T.copy(A, sums)
+            if 64 <= tx < 64 + workers:
+                for row in range(1, 16):
+                    sums[row * 8 + tx - 64] += sums[row * 8 + tx - 64 - step]
+            T.copy(sums, B)
+
+    return running_sums
+
+
+@every_mode
+@pytest.mark.parametrize(("workers", "step", "barriers"), [(1, 8, 0), (1, 3, 0), (4, 8, 0), (4, 7, 1)])
+def test_threads_that_a_condition_keeps_out_cause_no_barrier(mode, workers, step, barriers):
+    a, b, kernel = np.arange(128, dtype="f4"), np.zeros(128, "f4"), running_sums(workers, step)
+    mode.run(kernel, a.copy(), b)
+    for row in range(8, 128, 8):
+        a[row : row + workers] += a[row - step : row - step + workers].copy()
+    np.testing.assert_array_equal(b, a)
+    loops = [loop for loop in find(lowered(kernel).body, For) if loop.var.name == "row"]
+    assert len(find(loops, Barrier)) == barriers

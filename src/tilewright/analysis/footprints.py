@@ -46,6 +46,8 @@ class Touch(Value):
     thread: Var = field(default=_AXES[0], compare=False)
     by_warp: bool = False
     """Whether a warp makes it as one, so that an element passes through other lanes than its holder."""
+    acting: frozenset[int] | None = None
+    """The only threads of the group that reach it, if conditions keep others out."""
 
     @cached_property
     def root(self) -> Buffer:
@@ -66,7 +68,9 @@ class Touch(Value):
             return found
         if not isinstance(operand, Load):
             return SEVERAL
-        threads: Any = np.array(self.group)
+        threads: Any = np.array([t for t in self.group if self.acting is None or t in self.acting], int)
+        if len(threads) < 2 and self.acting is not None:
+            return np.full(shape, threads[0] if len(threads) else NOBODY, np.int16)
         given: dict[Var, Any] = {self.thread: threads}
         if isinstance(loop := self.stmt, Parallel):
             assert loop.layout is not None

@@ -14,6 +14,7 @@ from itertools import groupby, pairwise
 from tilewright._records import Value
 from tilewright.analysis.footprints import Footprint, Touch, is_tma_copy, revisited_tensors, tma_stores, touches
 from tilewright.analysis.signals import signals
+from tilewright.analysis.thread_groups import acting_threads
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.diagnostics import warn
 from tilewright.ir.arithmetic import TRUE, ZERO, all_of, index, negate, nodes
@@ -56,6 +57,7 @@ def place_barriers(kernel: Kernel, context: Context) -> Kernel:
 class _Placer:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self._kernel, self._context, self._uniformity = kernel, context, Uniformity(kernel)
+        self._acting = acting_threads(kernel)
         self._hidden: set[Var] = set()
         """Values from within a branch that has been split, which only the threads that took it know."""
         self._common: set[Var] = set()
@@ -69,7 +71,8 @@ class _Placer:
 
     def _touches(self, stmt: Stmt, group: range, by_hand: bool) -> list[Touch]:
         by_warp = isinstance(stmt, Parallel) and matrix_move(stmt, self._context) is not None
-        return [t for t in touches(stmt, group, self._kernel, by_hand, by_warp) if t.root in self._watched]
+        found = [t for t in touches(stmt, group, self._kernel, by_hand, by_warp) if t.root in self._watched]
+        return [replace(touch, acting=self._acting[stmt]) for touch in found] if stmt in self._acting else found
 
     def block(self, block: Block, group: range, by_hand: bool) -> _Part:
         return self._sequence(list(self._parts(block, group, by_hand)), group, _NOTHING)
