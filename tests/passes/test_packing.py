@@ -334,3 +334,25 @@ def test_a_widened_nan_is_the_one_that_the_gpu_makes(mode, small, half):
     a = samples(small)
     mode.run(mapping(converted, small, "int8", half), a, samples("int8"), y := np.zeros(COUNT, held_as(half)))
     assert set(y.view("u2")[np.isnan(a)]) == {0x7FFF}
+
+
+@lowered_modes
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_inner_loop_of_updates_is_done_in_pairs(mode, dtype):
+    @T.prim_func
+    def kernel(a: T.Tensor((COUNT,), dtype), b: T.Tensor((COUNT,), dtype), y: T.Tensor((COUNT // 2,), dtype)):
+        with T.Kernel(1, threads=THREADS):
+            total = T.alloc_fragment((COUNT // 2,), dtype)
+            T.clear(total)
+            for i in T.Parallel(COUNT // 2):
+                for k in T.serial(2):
+                    total[i] += a[k * (COUNT // 2) + i] * b[k * (COUNT // 2) + i]
+                total[i] *= T.float32(0.3)
+            T.copy(total, y)
+
+    compiled, a, b = tilewright.compile(kernel), samples(dtype), samples(dtype, 1)
+    compiled(a, b, expected := np.zeros(COUNT // 2, a.dtype))
+    mode.run(compiled, a, b, got := np.ones_like(expected))
+    same_bits(got, expected)
+    text = compiled.get_kernel_source(arch="sm_90a")
+    assert "uint4*)&a[" in text and not re.search(r"tw::(fma|add|mul)_b?f16\(", text)

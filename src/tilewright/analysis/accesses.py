@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.ir.arithmetic import ONE, nodes, substitute
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import Element, Expr, Load, Op, Var
+from tilewright.ir.expr import Const, Element, Expr, Load, Op, Var
 from tilewright.ir.statements import Block, Break, Continue, For, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.tiles import Parallel
@@ -13,10 +13,14 @@ from tilewright.ir.traverse import (
     contains,
     effects,
     expressions,
+    find,
     own_effects,
     walk,
 )
 from tilewright.nvidia.sync import ThreadExit
+
+MOST_WRITTEN_OUT = 8
+"""Statements of a short loop, over all of its iterations."""
 
 
 def elements(block: Block, *scopes: Scope) -> list[Element]:
@@ -57,6 +61,18 @@ def _certain(block: Block) -> set[Element]:
         if contains((stmt,), Break, Continue, ThreadExit):
             break
     return found
+
+
+def is_short(loop: For) -> bool:
+    """Whether, inside a parallel loop, it is written out, so that each of its steps may move a vector."""
+    is_fixed = (
+        isinstance(loop.extent, Const) and loop.kind != "rolled" and not contains(loop.body, Break, Continue, For)
+    )
+    return is_fixed and loop.extent.high * len(list(walk(loop.body))) <= MOST_WRITTEN_OUT
+
+
+def long_loops(block: Block) -> list[For]:
+    return [loop for loop in find(block, For) if not is_short(loop)]
 
 
 def _steps_by_one(element: Element, var: Var) -> bool:

@@ -11,7 +11,7 @@ from math import gcd, prod
 import numpy as np
 
 from tilewright._records import Value
-from tilewright.analysis.accesses import elements
+from tilewright.analysis.accesses import elements, long_loops
 from tilewright.analysis.enumeration import tables
 from tilewright.ir.arithmetic import nodes
 from tilewright.ir.buffers import Buffer, Scope
@@ -120,14 +120,15 @@ def traffic(loop: Parallel, layout: Layout, *scopes: Scope) -> list[Traffic]:
     position = layout.element(np.resize(lanes, WARP)[None, :], np.arange(sampled)[:, None])
     stored, found = {store.target for store in find(loop.body, Store)}, []
     steps: dict[Element, int] = {}
+    singly = {e for inner in long_loops(loop.body) for e in elements(inner.body, *scopes) if inner.var in e.variables}
     for inner in find(loop.body, For):
         for element in (e for e in elements(inner.body, *scopes) if inner.var in e.variables):
             steps[element] = steps.get(element, 1) * max(min(inner.extent.high, TYPICAL_ITERATIONS), 1)
     for element in elements(loop.body, *scopes) if loop.vars else ():
         if isinstance(element, Load) and (starts := byte_offsets(element, loop, position)) is not None:
             writes, bits = element in stored, element.dtype.bits
-            width, starts = _vectors(starts, runs[0] if runs and element not in steps else 1, bits)
-            if width == 1 and len(runs) > 1 and not writes and element not in steps:
+            width, starts = _vectors(starts, runs[0] if runs and element not in singly else 1, bits)
+            if width == 1 and len(runs) > 1 and not writes and element not in singly:
                 width, starts = _vectors(starts.reshape(runs[1], -1, WARP).swapaxes(0, 1), runs[1], bits)
             # The compiler loads once what several of a thread's iterations share.
             moves = np.flatnonzero(np.diff(starts[:, 0], prepend=-1))

@@ -12,7 +12,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, Role, Stmt
-from tilewright.ir.traverse import map_blocks
+from tilewright.ir.traverse import map_blocks, renew, substitute_in
 from tilewright.nvidia.base import WARP
 
 GroupRule = Callable[[Stmt, range], Iterable[Stmt] | None]
@@ -52,6 +52,11 @@ def repeat(
     var = Var.below(name, iterations)
     inner = tuple(body(var))
     return (For(var, iterations, inner, kind, at=inner[0].at),) if inner else ()
+
+
+def written_out(loop: For) -> Block:
+    """The iterations of a loop of constant length, one after another."""
+    return tuple(s for n in range(loop.extent.high) for s in renew(substitute_in(loop.body, {loop.var: index(n)})))
 
 
 def local(name: str, shape: Sequence[int], dtype: DType) -> Buffer:

@@ -21,7 +21,7 @@ from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INDEX
 from tilewright.ir.expr import Const, Element, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, If, Let, Stmt, Store
-from tilewright.ir.traverse import effects, expressions, map_expressions, transform, walk
+from tilewright.ir.traverse import effects, expressions, find, map_expressions, renew, transform, walk
 from tilewright.passes.context import Context
 from tilewright.passes.lower import bit_fields
 from tilewright.passes.lower.bit_fields import Integer, Registers, is_register
@@ -54,7 +54,8 @@ def pack_lanes(kernel: Kernel, context: Context) -> Kernel:
         values = nodes(*(expr for stmt in walk(loop.body) for expr in expressions(stmt)))
         if not any(_is_narrow(value) or _is_cast_of_integer(value) for value in values):
             return None
-        return _Loop(loop, registers, converts_fp8).packed()
+        parts = _Loop(loop, registers, converts_fp8).in_steps()
+        return tuple(stmt for part in parts for stmt in _Loop(part, registers, converts_fp8).packed() or (part,))
 
     body = rewrite_blocks(kernel.body, lambda block: _join_neighbours(block, registers, converts_fp8))
     return replace(kernel, body=transform(body, rule))
@@ -89,6 +90,16 @@ class _Loop:
     def __init__(self, loop: For, registers: Registers, converts_fp8: bool) -> None:
         self._loop, self._lane, self._registers, self._converts_fp8 = loop, loop.var, registers, converts_fp8
         self._known, self._written = effects(loop).uses | {loop.var}, effects(loop).writes
+
+    def in_steps(self) -> list[For]:
+        """Where it updates an array several times, a loop for each statement, so that each can be done in pairs."""
+        loop = self._loop
+        targets = [stmt.target.buffer.root for stmt in loop.body if isinstance(stmt, Store)]
+        if len(set(targets)) == len(targets) or len(targets) < len(loop.body):
+            return [loop]
+        if not self._own_to_lanes(loop.body).issuperset(targets):
+            return [loop]
+        return [step for stmt in loop.body for step in find(renew((replace(loop, body=(stmt,)),)), For)]
 
     def packed(self) -> Block | None:
         loop, body = self._loop, tuple(self._inlined(self._loop.body))

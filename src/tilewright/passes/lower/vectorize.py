@@ -18,7 +18,7 @@ from functools import partial, reduce
 from math import gcd
 
 from tilewright._records import Value
-from tilewright.analysis.accesses import elements, may_fault
+from tilewright.analysis.accesses import elements, is_short, may_fault
 from tilewright.analysis.conditions import conjuncts, margin, throughout
 from tilewright.analysis.signals import is_opaque
 from tilewright.ir import dtypes
@@ -45,7 +45,7 @@ from tilewright.nvidia.base import Instruction
 from tilewright.nvidia.moves import AsyncCopy, VectorMove
 from tilewright.passes.context import VECTOR_BYTES, Context, Obstacle
 from tilewright.passes.lower.realignment import Realigner, needs_realigning
-from tilewright.passes.rewriting import repeat, temporary
+from tilewright.passes.rewriting import repeat, temporary, written_out
 
 WIDEST = 32
 _Move = Callable[..., Instruction]
@@ -85,6 +85,7 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
         if opaque:
             _remark_on_scalars(stmt, (), _STEERED, context)
             return (scalar,)
+        count, stmt = stmt.extent.value, replace(stmt, body=transform(stmt.body, _short_written_out))
         width = _within_swizzles(stmt, width)
         lane = Var.below(stmt.var.name, width)
         vectorizer = _Vectorizer(lane, stmt, realigner, context)
@@ -92,7 +93,7 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
         def vector(number: Expr) -> Block:
             return vectorizer.loop(substitute_in(stmt.body, {stmt.var: number * width + lane}))
 
-        result = repeat("part", stmt.extent.value // width, vector, scalar.kind)  # type: ignore[arg-type]
+        result = repeat("part", count // width, vector, scalar.kind)  # type: ignore[arg-type]
         _remark_on_scalars(stmt, result, _ENTANGLED, context)
         return result if vectorizer.widened else (scalar,)
 
@@ -107,6 +108,10 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
 
     body = transform(transform(kernel.body, rule), single)
     return replace(kernel, body=realigner.with_ends(body, kernel.read_early))
+
+
+def _short_written_out(loop: Stmt) -> Block | None:
+    return written_out(loop) if isinstance(loop, For) and is_short(loop) else None
 
 
 def _remark_on_scalars(loop: For, result: Block, obstacle: Obstacle, context: Context) -> None:

@@ -8,14 +8,14 @@ from itertools import product as cartesian
 from math import gcd, prod
 from typing import TypeVar
 
-from tilewright.analysis.accesses import axes_by_contiguity, contiguous_accesses
+from tilewright.analysis.accesses import axes_by_contiguity, contiguous_accesses, long_loops
 from tilewright.analysis.costs import Costs, index_work
 from tilewright.ir.arithmetic import ONE, ZERO, all_of, at_most, ceildiv, less, maximum, product, substitute
 from tilewright.ir.buffers import Scope, constants, is_static, unflatten
 from tilewright.ir.expr import Const, Element, Expr, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
-from tilewright.ir.statements import Block, For, Stmt, Store
+from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import branch, contains, find, substitute_in
 from tilewright.layout import Digit, Layout
@@ -108,7 +108,7 @@ def rivals(
     along = {axis: [e for loop, axes in loops.items() for e in contiguous_accesses(loop, axes[axis])] for axis in order}
     first = layout.registers[0] if layout.registers else Digit(1)
     width = gcd(first.extent if (first.axis, first.stride) == (order[0], 1) else 1, vector_width(along[order[0]]))
-    for narrower in _narrower(width, along[order[0]], any(contains(loop.body, For) for loop in loops)):
+    for narrower in _narrower(width, along[order[0]], any(long_loops(loop.body) for loop in loops)):
         yield tiled_layout(layout.shape, layout.group, order, narrower)
 
     def longest_run(axis: int, most: int) -> int:
@@ -197,7 +197,7 @@ def spread_cheaply(loop: Parallel, group: range, context: Context, costs: Costs)
         return plain
     assert plain.layout is not None
     width = plain.layout.register_count
-    widths = _narrower(width, along[order[0]], contains(loop.body, For))
+    widths = _narrower(width, along[order[0]], bool(long_loops(loop.body)))
     # A longer run than a tensor's alignment can serve may still pay, by sharing the work of finding a row.
     if is_heavy := index_work(plain, plain.layout) > HEAVY_INDICES * width:
         widths.append(vector_width(along[order[0]]))
