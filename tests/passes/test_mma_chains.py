@@ -92,3 +92,22 @@ def test_a_result_that_is_the_next_left_operand_is_not_overwritten_early(numbers
 
 def test_an_accumulator_that_is_cleared_only_at_run_time_starts_out_set():
     assert "total[32] = {};" in twice(128, 32, "float16", "float32", False).get_kernel_source(arch="sm_90a")
+
+
+@every_mode
+def test_a_result_far_smaller_than_its_tile_needs_no_registers_for_the_rest(mode):
+    @T.prim_func
+    def kernel(A: T.Tensor((32, 64), "float16"), C: T.Tensor((32, 32), "float16")):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((256, 64), "float16")
+            total = T.alloc_fragment((128, 256), "float32")
+            T.copy(A[0, 0], a)
+            T.copy(A[0, 0], b)
+            if T.get_thread_binding() >= 128:
+                T.gemm(a, b, total, transpose_B=True, clear_accum=True)
+                T.copy(total, C[0, 0])
+
+    a, c = np.random.default_rng(0).integers(-2, 3, (32, 64)).astype("f2"), np.zeros((32, 32), "f2")
+    mode.run(compiled := tilewright.compile(kernel), a, c)
+    np.testing.assert_array_equal(c, a @ a.T)
+    assert compiled.resources("sm_90a")[0].spill_bytes == 0

@@ -19,6 +19,9 @@ from tilewright.nvidia.tensor_core import PinRegisters, Step, Wgmma, WgmmaFence
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import rewrite_blocks
 
+MOST_REGISTERS = 224
+"""A chain needs all of its sums in registers at once."""
+
 
 def chain_mmas(kernel: Kernel, context: Context) -> Kernel:
     return replace(kernel, body=rewrite_blocks(kernel.body, _with_chains)) if contains(kernel.body, Wgmma) else kernel
@@ -56,6 +59,9 @@ def _chain(stmt: Stmt) -> Wgmma | None:
             return None
         steps.append(Step(*(distance.low for distance in distances)))
     chain = replace(links[0], steps=tuple(steps))
+    last = max(step.c for step in steps) + chain.n // 2
+    if last * chain.c.buffer.dtype.bytes // 4 > MOST_REGISTERS:
+        return None
     return chain if all(a.accumulate is b.accumulate for a, b in zip(chain.links, links)) else None
 
 

@@ -20,7 +20,7 @@ from tilewright.analysis.clusters import cooperates
 from tilewright.analysis.conditions import conjuncts, margin, margin_in_bounds, throughout
 from tilewright.analysis.liveness import box, is_live_after
 from tilewright.analysis.uniformity import Uniformity
-from tilewright.ir.arithmetic import FALSE, TRUE, all_of, at_most, nodes, select, substitute
+from tilewright.ir.arithmetic import FALSE, TRUE, all_of, at_most, nodes, product, select, substitute
 from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tilewright.ir.expr import Const, Expr, Load, Op
@@ -79,6 +79,12 @@ def store_through_tma(kernel: Kernel, context: Context) -> Kernel:
     return replace(kernel, body=rewrite_blocks(kernel.body, rewriter.block), layouts=rewriter.layouts)
 
 
+def _is_mostly_idle(loop: Parallel) -> bool:
+    """Whether the tile is many times the size of all that it is stored to. Panels would pass all of it."""
+    tensors = [buffer for buffer in effects(loop).writes if buffer.scope is Scope.GLOBAL]
+    return bool(tensors) and all(8 * product(b.shape).high <= product(loop.extents).low for b in tensors)
+
+
 def _waiting_blocks(kernel: Kernel) -> Obstacle | None:
     """Blocks that pass their cluster's barriers in straight-line code cannot take turns at one statement's stores."""
     meet_in_step = all(arrival in kernel.body for arrival in find(kernel.body, ClusterArrive))
@@ -103,7 +109,9 @@ class _Rewriter:
             loop = _forwarded(stmt, following, self._kernel) or stmt
             if loop is stmt:
                 self._remark_on_narrow_stores(loop)
-            if not (exits := [found for inner in loop.body if (found := self._exit(inner, loop))]):
+            if _is_mostly_idle(loop) or not (
+                exits := [found for inner in loop.body if (found := self._exit(inner, loop))]
+            ):
                 yield stmt
                 continue
             skip = None if loop is stmt else following
