@@ -22,8 +22,9 @@ def double(x):
             x[i] *= 2
 
 def test_passes():
-    for n in (5, 5, 9):
+    for n in (5, 5):
         double(ones(n))
+    double.compile(n=9).bind(ones(9))()
 
 def test_fails():
     assert double(ones(3)) is not None

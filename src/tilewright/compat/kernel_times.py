@@ -39,6 +39,8 @@ def _record_calls(patch: pytest.MonkeyPatch, record: Record) -> None:
 
         entry = property(recording_entry, lambda dispatcher, value: vars(dispatcher).update(entry=value))
         patch.setattr(Dispatcher, "entry", entry, raising=False)
+        bind = Dispatcher.bind  # which the profiler uses
+        patch.setattr(Dispatcher, "bind", lambda own, args: partial(record, own, bind(own, args)))
         return
 
     def recording(call: Callable[..., Any]) -> Callable[..., Any]:
