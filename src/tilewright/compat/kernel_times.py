@@ -33,9 +33,10 @@ def _record_calls(patch: pytest.MonkeyPatch, record: Record) -> None:
         from tilewright.runtime.dispatch import Dispatcher
 
         # Eager calls skip the kernel object, but every call starts at its dispatcher's entry.
-        def recording_entry(dispatcher: Dispatcher) -> Callable[[Any], Any]:
+        # One that is only a guess comes with a way to find the right one.
+        def recording_entry(dispatcher: Dispatcher) -> Callable[..., Any]:
             entry = vars(dispatcher)["entry"]
-            return lambda args: record(dispatcher, partial(entry, args))
+            return lambda args, look_up=None: look_up(args) if look_up else record(dispatcher, partial(entry, args))
 
         entry = property(recording_entry, lambda dispatcher, value: vars(dispatcher).update(entry=value))
         patch.setattr(Dispatcher, "entry", entry, raising=False)
