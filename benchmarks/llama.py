@@ -166,7 +166,7 @@ def race_c_program(work, decoder, folder):
     in_python, in_c = (time.perf_counter() - began) / (len(work.prompt) + STEPS - 1) * 1e6, float(timing.split()[0])
     if ids.split() != list(map(str, made)):
         raise WrongAnswer(f"the C program makes {ids}, and Python {made}")
-    print(f"the C program: the same tokens, {in_c:.0f} us each, {in_python / in_c:.3f} times Python's speed")
+    print(f"the C program: the same tokens, {in_c:.0f} us each, {in_python / in_c:.3f} times the speed of generate.py")
 
 
 def main():

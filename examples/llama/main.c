@@ -18,7 +18,12 @@ int cuMemAlloc_v2(void **address, size_t bytes);
 int cuMemsetD8_v2(void *address, unsigned char value, size_t bytes);
 int cuMemcpyHtoD_v2(void *device, const void *host, size_t bytes);
 int cuMemcpyDtoH_v2(void *host, const void *device, size_t bytes);
-int cuStreamSynchronize(void *stream);
+int cuStreamCreate(void **stream, unsigned flags);
+int cuStreamBeginCapture_v2(void *stream, int mode);
+int cuStreamEndCapture(void *stream, void **captured);
+int cuGraphInstantiateWithFlags(void **graph, void *captured, unsigned long long flags);
+int cuGraphLaunch(void *graph, void *stream);
+int cuCtxSynchronize(void);
 
 #define REQUIRE(condition, ...) do { \
     if (!(condition)) { fprintf(stderr, "error: " __VA_ARGS__); fputc('\n', stderr); exit(1); } } while (0)
@@ -67,7 +72,7 @@ static long number(const char *text, const char *what, long low, long high) {
 /* Once the GPU has caught up. */
 static double seconds(void) {
     struct timespec now;
-    DRIVER(cuStreamSynchronize, NULL);
+    check_driver(FIND(cuCtxSynchronize)(), "cuCtxSynchronize");
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec + now.tv_nsec * 1e-9;
 }
@@ -87,14 +92,20 @@ int main(int argc, char **argv) {
     void *tokens = zeros(sizeof ids), *position = zeros(sizeof(int32_t));
     DRIVER(cuMemcpyHtoD_v2, tokens, ids, sizeof ids);
 
+    /* The position is on the GPU, so every token is the same launches: one graph. */
+    void *stream, *captured, *graph;
+    DRIVER(cuStreamCreate, &stream, 0);
+    DRIVER(cuStreamBeginCapture_v2, stream, 0);
+#define AT(name) (void *)(weights + name##_AT)
+    KERNELS(llama_forward(stream, AT(EMBEDDING), AT(GAINS), AT(QKV), AT(OUT), AT(GATE_UP), AT(DOWN), AT(HEAD),
+                          AT(TURNS), cache, logits, tokens, position));
+    KERNELS(llama_choose(stream, logits, tokens, position));
+    DRIVER(cuStreamEndCapture, stream, &captured);
+    DRIVER(cuGraphInstantiateWithFlags, &graph, captured, 0);
+
     const double began = seconds();
     const long steps = given + count - 1;
-    for (long step = 0; step < steps; step++) {
-#define AT(name) (void *)(weights + name##_AT)
-        KERNELS(llama_forward(NULL, AT(EMBEDDING), AT(GAINS), AT(QKV), AT(OUT), AT(GATE_UP), AT(DOWN), AT(HEAD),
-                              AT(TURNS), cache, logits, tokens, position));
-        KERNELS(llama_choose(NULL, logits, tokens, position));
-    }
+    for (long step = 0; step < steps; step++) DRIVER(cuGraphLaunch, graph, stream);
     fprintf(stderr, "%.1f us a token\n", (seconds() - began) / steps * 1e6);
 
     DRIVER(cuMemcpyDtoH_v2, ids, tokens, sizeof ids);

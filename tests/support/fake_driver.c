@@ -41,6 +41,8 @@ static Failure failures[32];
 static Block *blocks;
 static int version, device_count, failure_count, started, capturing, log_file = -1;
 static void *captured_stream;
+typedef struct Node { char *launch; struct Node *next; } Node; /* a graph is an empty node, and then one for each launch */
+static Node *first_node, *last_node;
 static uint64_t stream_generation;
 static void (*launch_hook)(const char *);
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -88,6 +90,11 @@ __attribute__((constructor)) static void configure(void) {
 
 static void record(const char *line) {
   if (log_file >= 0 && write(log_file, line, strlen(line)) < 0) abort();
+}
+
+static void run(const char *launch) {
+  record(launch);
+  if (launch_hook) launch_hook(launch);
 }
 
 enum { ANY_TIME, AFTER_INIT, IN_CONTEXT };
@@ -173,6 +180,22 @@ int cuStreamGetId(void *stream, uint64_t *out) {
 }
 int cuStreamSynchronize(void *stream) { ENTER(IN_CONTEXT); return is_captured(stream) ? STREAM_CAPTURE_UNSUPPORTED : 0; }
 int cuStreamIsCapturing(void *stream, int *out) { ENTER(IN_CONTEXT); return *out = is_captured(stream), 0; }
+int cuStreamBeginCapture_v2(void *stream, int mode) {
+  ENTER(IN_CONTEXT);
+  REQUIRE(stream && !capturing, STREAM_CAPTURE_UNSUPPORTED);
+  return first_node = last_node = calloc(1, sizeof(Node)), fake_capture(1, stream), 0;
+}
+int cuStreamEndCapture(void *stream, Node **out) {
+  ENTER(IN_CONTEXT);
+  REQUIRE(last_node && is_captured(stream), INVALID_VALUE);
+  return *out = first_node, last_node = NULL, fake_capture(0, NULL), 0;
+}
+int cuGraphInstantiateWithFlags(Node **out, Node *graph, uint64_t flags) { ENTER(IN_CONTEXT); return *out = graph, 0; }
+int cuGraphLaunch(Node *graph, void *stream) {
+  ENTER(IN_CONTEXT);
+  while ((graph = graph->next)) run(graph->launch);
+  return 0;
+}
 int cuStreamWaitEvent(void *stream, double *event, unsigned flags) { ENTER(IN_CONTEXT); return event ? 0 : INVALID_HANDLE; }
 int cuEventCreate(double **out, unsigned flags) { ENTER(IN_CONTEXT); return *out = calloc(1, sizeof **out), 0; }
 int cuEventDestroy_v2(double *event) { ENTER(AFTER_INIT); return free(event), 0; }
@@ -393,9 +416,10 @@ static int launch(const Config *c, Function *f, char **parameters, void **extra)
   }
   fprintf(text, "]}\n");
   fclose(text);
-  record(line);
-  if (launch_hook) launch_hook(line);
-  return free(line), 0;
+  if (!last_node || !is_captured(c->stream)) return run(line), free(line), 0;
+  last_node->next = calloc(1, sizeof(Node));
+  last_node = last_node->next;
+  return last_node->launch = line, 0;
 }
 int cuLaunchKernelEx(const Config *c, Function *f, char **parameters, void **extra) {
   ENTER(IN_CONTEXT);
