@@ -7,7 +7,7 @@ A launch asks for only as much of it as those tiles need.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from tilewright.analysis.liveness import Fate, fate
@@ -21,7 +21,7 @@ from tilewright.ir.expr import Const
 from tilewright.ir.program import Kernel, TensorMap
 from tilewright.ir.rings import Await, Ring
 from tilewright.ir.statements import Block, For, Loop, Role, Stmt
-from tilewright.ir.tiles import Copy
+from tilewright.ir.tiles import Copy, Gemm
 from tilewright.ir.traverse import (
     buffers_in,
     children,
@@ -42,10 +42,12 @@ from tilewright.nvidia.tma import TensorLoad
 from tilewright.passes.context import VECTOR_BYTES, Context
 from tilewright.passes.place.shared_layouts import addressed_by_hand
 from tilewright.passes.place.tensor_maps import BOX_ALIGNMENT_BYTES
+from tilewright.passes.schedule.register_budget import DRIVER_SHARED_BYTES
 
 WIDEST_SWIZZLE_PERIOD = 1024
 WORTH_SHARING_BYTES = 16 * 1024
 """Below this, sharing would cost barriers and gain no occupancy."""
+SMALL_BYTES = 1024
 
 
 class SharedMemoryExceeded(ProgramError):
@@ -59,15 +61,25 @@ def pack_shared(kernel: Kernel, context: Context) -> Kernel:
     sizes = {buffer: buffer.size_bytes * stages.get(buffer, 1) for buffer in lives}
     may_share = context.options.implicit_barriers and not contains(kernel.body, ThreadExit)
     may_share = may_share and sum(sizes.values()) > WORTH_SHARING_BYTES
-    placement: dict[Buffer, range] = {}
     described = _behind_descriptors(kernel)
     units = {buffer: _alignment(buffer, kernel, described) for buffer in lives}
-    for buffer in sorted(lives, key=lambda buffer: (-units[buffer], -sizes[buffer])):
-        taken = [span for other, span in placement.items() if not may_share or overlap(lives[other], lives[buffer])]
-        placement[buffer] = _first_gap(taken, sizes[buffer], units[buffer])
-    total = max((span.stop for span in placement.values()), default=0)
     # Each ring has two barriers a stage, and a ticket takes a small ring of its own.
     reserved = 64 + sum(16 * ring.stages for ring in rings) if rings else 0
+
+    def packed(apart: Collection[Buffer]) -> tuple[dict[Buffer, range], int]:
+        placement: dict[Buffer, range] = {}
+        for buffer in sorted(lives, key=lambda buffer: (-units[buffer], -sizes[buffer])):
+            rivals = (b for b in placement if b in apart or buffer in apart or overlap(lives[b], lives[buffer]))
+            placement[buffer] = _first_gap(map(placement.__getitem__, rivals), sizes[buffer], units[buffer])
+        return placement, max((span.stop for span in placement.values()), default=0)
+
+    placement, total = packed(() if may_share else lives)
+    # Between MMAs, the barriers that a small buffer's sharing takes cost more than its bytes, unless a block is lost.
+    in_loops = effects(*(loop for loop in find(kernel.body, For) if contains(loop.body, Gemm))).buffers
+    if may_share and (small := {buffer for buffer in in_loops if 0 < sizes.get(buffer, 0) <= SMALL_BYTES}):
+        roomy, more = packed(small)
+        if _blocks_with(more + reserved, context) == _blocks_with(total + reserved, context):
+            placement, total = roomy, more
     if total + reserved > context.arch.shared_bytes_per_block:
         raise SharedMemoryExceeded(
             f"the kernel needs {total + reserved} bytes of shared memory, and a block on {context.arch} has "
@@ -78,6 +90,11 @@ def pack_shared(kernel: Kernel, context: Context) -> Kernel:
     if kernel.pool is not None:  # `open_pool` gives it its place, once the rings' barriers have theirs
         placement[kernel.pool] = range(total + reserved, context.arch.shared_bytes_per_block)
     return replace(kernel, placement=placement, shared_bytes=total)
+
+
+def _blocks_with(shared_bytes: int, context: Context) -> int:
+    fits = shared_bytes <= context.arch.shared_bytes_per_block
+    return fits * context.arch.shared_bytes_per_sm // (shared_bytes + DRIVER_SHARED_BYTES)
 
 
 def _alignment(buffer: Buffer, kernel: Kernel, described: set[Buffer]) -> int:

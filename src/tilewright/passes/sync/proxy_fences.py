@@ -5,19 +5,22 @@ It runs once every barrier has its place.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tilewright.analysis.footprints import is_tma_copy, revisited_tensors, touched_by_lanes
+from tilewright.analysis.thread_groups import overlap
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce, Release
-from tilewright.ir.statements import Block, Stmt
-from tilewright.ir.tiles import Copy, Gemm
-from tilewright.ir.traverse import contains, effects, find, transform, walk
+from tilewright.ir.statements import Block, Break, Continue, For, Loop, Stmt
+from tilewright.ir.tiles import Copy, Gemm, Parallel, Reduce
+from tilewright.ir.traverse import contains, effects, expressions, find, own_effects, transform, walk
 from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteMove
 from tilewright.nvidia.mbarrier import AsyncArrive, MbarrierArrive, MbarrierWait
+from tilewright.nvidia.moves import AsyncWait
 from tilewright.nvidia.sync import Barrier, BarrierArrive, GridBarrier
+from tilewright.nvidia.tensor_core import WgmmaWait
 from tilewright.nvidia.tma import BulkWait, ProxyFence, TensorLoad
 from tilewright.passes.context import Context
 from tilewright.passes.sync.quiet_barriers import quiet_barriers
@@ -28,31 +31,56 @@ def place_proxy_fences(kernel: Kernel, context: Context) -> Kernel:
         return kernel
     own = transform(kernel.body, lambda s: () if isinstance(s, Produce) and s.ring.across_roles else None)
     by_threads = effects(*(s for s in walk(own) if not s.blocks and not isinstance(s, Copy | TensorLoad))).writes
-    return replace(kernel, body=_for_tensors(_for_tiles(kernel.body, by_threads), by_threads))
+    return replace(kernel, body=_for_tensors(_for_tiles(kernel.body, by_threads, kernel.placement), by_threads))
 
 
-def _for_tiles(body: Block, by_threads: frozenset[Buffer]) -> Block:
+def _for_tiles(body: Block, by_threads: frozenset[Buffer], placement: Mapping[Buffer, range]) -> Block:
     """Where threads write what TMA or `wgmma` touches, they fence before each signal that may publish those writes."""
     engines = [s for s in walk(body) if (isinstance(s, Gemm) and s.unit == "wgmma") or is_tma_copy(s)]
     loaded = effects(*(load for fill in find(body, Produce) for load in fill.body if isinstance(load, Copy))).writes
-    mixed = {
-        b for b in (effects(*engines).buffers | loaded) & by_threads if b.scope is Scope.SHARED and not b.arrive_counts
-    }
-    if not mixed:
+    shared = {b for b in effects(*engines).buffers | loaded if b.scope is Scope.SHARED and not b.arrive_counts}
+    if not (mixed := shared & by_threads):
         return body
     arrives_later, quiet = contains(body, AsyncArrive, RemoteMove), quiet_barriers(body)
+    spans = [placement[buffer] for buffer in shared]
+    watched = {buffer for buffer, span in placement.items() if any(overlap(span, other) for other in spans)}
 
-    def rule(stmt: Stmt) -> Iterable[Stmt] | None:
-        if stmt in quiet:
-            return None
-        releases = isinstance(stmt, Release) and not mixed.isdisjoint(stmt.ring.buffers)
-        if releases or isinstance(stmt, Barrier | BarrierArrive | GridBarrier | MbarrierArrive | ClusterArrive):
-            return ProxyFence(at=stmt.at), stmt
-        return (
-            (stmt, ProxyFence(at=stmt.at)) if arrives_later and isinstance(stmt, MbarrierWait | ClusterWait) else None
-        )
+    def fenced(block: Block, is_due: bool) -> tuple[Block, bool]:
+        """A fence `is_due` if a thread may have touched those bytes since its last one."""
+        result: list[Stmt] = []
+        for stmt in block:
+            releases = isinstance(stmt, Release) and not mixed.isdisjoint(stmt.ring.buffers)
+            if releases or (is_due and _signals(stmt) and stmt not in quiet):
+                result.append(ProxyFence(at=stmt.at))
+                is_due = False
+            is_due |= isinstance(stmt, AsyncWait) or not watched.isdisjoint(_touched_by_own_lanes(stmt))
+            if stmt.blocks and not (isinstance(stmt, Produce) and stmt.ring.across_roles):
+                stmt, is_due = within(stmt, is_due)
+            result.append(stmt)
+            if arrives_later and isinstance(stmt, MbarrierWait | ClusterWait):
+                result.append(ProxyFence(at=stmt.at))
+        return tuple(result), is_due
 
-    return transform(body, rule)
+    def within(stmt: Stmt, is_due: bool) -> tuple[Stmt, bool]:
+        if isinstance(stmt, For | Loop | Parallel):
+            is_due = is_due or contains(stmt.body, Break, Continue) or fenced(stmt.body, False)[1]
+        sides = {name: fenced(getattr(stmt, name), is_due) for name in stmt.blocks}
+        changed = {name: block for name, (block, _) in sides.items() if block != getattr(stmt, name)}
+        return replace(stmt, **changed) if changed else stmt, is_due or any(due for _, due in sides.values())  # type: ignore[arg-type]
+
+    return fenced(body, False)[0]
+
+
+def _signals(stmt: Stmt) -> bool:
+    exchanges = isinstance(stmt, Reduce) and stmt.scratch is not None
+    return exchanges or isinstance(stmt, Barrier | BarrierArrive | GridBarrier | MbarrierArrive | ClusterArrive)
+
+
+def _touched_by_own_lanes(stmt: Stmt) -> frozenset[Buffer]:
+    """Leaving out the statements within it."""
+    if isinstance(stmt, WgmmaWait) or (isinstance(stmt, Gemm) and stmt.unit == "wgmma"):
+        return frozenset(buffer for expr in expressions(stmt) for buffer in expr.roots)
+    return own_effects(stmt).buffers
 
 
 def _for_tensors(body: Block, by_threads: frozenset[Buffer]) -> Block:
