@@ -23,7 +23,7 @@ from tilewright.ir.buffers import Buffer, Scope, constants, is_static
 from tilewright.ir.expr import Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Stmt, Store
-from tilewright.ir.tiles import Combine, Copy, Parallel, Reduce, Scan
+from tilewright.ir.tiles import Combine, Copy, Gemm, Parallel, Reduce, Scan
 from tilewright.ir.traverse import buffer_of, buffers_in, effects, find, kernels, own_effects, read_by, walk
 from tilewright.layout import Layout
 from tilewright.nvidia.atomics import Atomic
@@ -164,6 +164,8 @@ class _Inference:
                 self._users[access.buffer].append(access)
         self._is_held = cache(Access.is_held)
         self._news = deque(self.fragments)
+        sums = (gemm.c.buffer for gemm in find(kernel.body, Gemm))
+        self._mma_groups = {self.fragments[b].group for b in sums if self.fragments[b].group != self.homes[b]}
         self._walked = _walked_axes([access for accesses in self._accesses.values() for access in accesses])
 
     def solve(self) -> None:
@@ -203,13 +205,18 @@ class _Inference:
 
     def _spread(self) -> None:
         while self._news:
-            buffer = self._news.popleft()
+            # What an MMA leaves to some of the threads spreads first, so that its arithmetic stays with them.
+            buffer = min(self._news, key=self._is_spread_later)
+            self._news.remove(buffer)
             for reduction in self._reductions:
                 if reduction.source.buffer is buffer:
                     self._learn(reduction.target.buffer, reduced_layout(reduction, self.fragments[buffer]))
             for loop in (access.loop for access in self._users[buffer]):
                 if loop not in self._loops and (layout := self._implied_layout(loop)) is not None:
                     self._decide(loop, layout)
+
+    def _is_spread_later(self, buffer: Buffer) -> bool:
+        return self.fragments[buffer].group not in self._mma_groups
 
     def _whole_axes(self, loop: Parallel) -> set[int]:
         """Axes that must stay on one thread, because iterations along them store to the same element."""

@@ -20,7 +20,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Const, Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Stmt, Store
-from tilewright.ir.tiles import Gemm, assign, elementwise, entry, parallel
+from tilewright.ir.tiles import Gemm, Reduce, assign, elementwise, entry, parallel
 from tilewright.ir.traverse import branch, find
 from tilewright.layout import Digit, Layout, SharedLayout
 from tilewright.nvidia.base import WARP, WARPGROUP
@@ -31,6 +31,8 @@ from tilewright.passes.place.shared_layouts import addressed_by_hand
 from tilewright.passes.rewriting import repeat, rewrite
 
 WIDEST_WGMMA = 256
+FULL_RATE_COLUMNS = 64
+"""A narrower `wgmma` with both operands in shared memory is bound by reading them."""
 _SHARED_OPERAND = "pass a whole shared tile with rows of a multiple of 32 bytes, whose address no external call takes"
 
 
@@ -126,6 +128,9 @@ class _Chooser:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self.context, self.layouts = context, dict(kernel.layouts)
         self._tilings: dict[Buffer, Tiling] = {}
+        self._narrowed: dict[Buffer, range] = {}
+        """The results that only a part of a thread group holds, each with that group."""
+        self._reduced = {stmt.source.buffer for stmt in find(kernel.body, Reduce) if stmt.axis == 1}
         self._fixed = addressed_by_hand(kernel)
         # Where a result may become a left operand, warps should keep whole rows.
         self._chains = any(gemm.a.buffer.scope is Scope.FRAGMENT for gemm in find(kernel.body, Gemm))
@@ -142,13 +147,17 @@ class _Chooser:
         group = group[: len(group) // WARP * WARP]
         m, n, _ = gemm.mnk
         earlier = self._tilings.get(gemm.c.buffer) if gemm.c.is_whole else None
-        earlier = earlier if earlier and earlier.group == group else None
+        earlier = earlier if earlier and group in (earlier.group, self._narrowed.get(gemm.c.buffer)) else None
         tiling = earlier or _wgmma_tiling(m, n, group)
         obstacle = self._wgmma_obstacle(gemm, tiling)
         if tiling is None or (obstacle and not earlier):
             tiling = _mma_tiling(m, n, group, "rows" if self._chains else gemm.policy)
+        elif not earlier and self._wants_whole_rows(gemm, tiling):
+            self._narrowed[gemm.c.buffer] = group
+            tiling = replace(tiling, warps_n=1, group=group[: tiling.warps_m * WARP])
         if obstacle is None:
-            self.context.remark("wgmma", "runs on wgmma", gemm.at)
+            threads = "" if tiling.group == group else f", in {len(tiling.group)} threads that keep its rows whole"
+            self.context.remark("wgmma", f"runs on wgmma{threads}", gemm.at)
         elif "wgmma" in self.context.arch.features:
             self.context.missed("wgmma", "runs on mma.sync, not wgmma", obstacle, gemm.at)
         else:
@@ -167,6 +176,12 @@ class _Chooser:
         self._tilings[gemm.c.buffer] = tiling
         middle = self._on_mma(gemm, tiling, inputs) if obstacle else self._on_wgmma(gemm, tiling)
         return (*before, *middle, *after)
+
+    def _wants_whole_rows(self, gemm: Gemm, tiling: Tiling) -> bool:
+        """Narrow parts each read all of the left operand, and their warpgroups would have to meet to reduce a row."""
+        is_narrow = tiling.warps_n > 1 and tiling.slabs * tiling.n <= FULL_RATE_COLUMNS
+        is_free = gemm.c.is_whole and gemm.c.buffer not in self.layouts and not gemm.asynchronous
+        return is_narrow and is_free and gemm.a.buffer.scope is Scope.SHARED and gemm.c.buffer in self._reduced
 
     def _core_obstacle(self, gemm: Gemm) -> Obstacle:
         if self._input_type(gemm):

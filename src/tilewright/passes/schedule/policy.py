@@ -6,10 +6,12 @@ from dataclasses import replace
 from itertools import combinations, product
 
 from tilewright.analysis.streams import Stream, streams
+from tilewright.ir.arithmetic import TRUE
 from tilewright.ir.buffers import Scope
 from tilewright.ir.program import Kernel
 from tilewright.ir.schedule import Entry, RoleSize, Schedule
 from tilewright.ir.statements import For, Stmt
+from tilewright.ir.tiles import Gemm, Reduce
 from tilewright.ir.traverse import effects, find, transform
 from tilewright.nvidia.base import WARPGROUP
 from tilewright.passes.context import Context, Tactic
@@ -128,4 +130,11 @@ def _needs_ping_pong(kernel: Kernel, loops: list[For], entries: list[Entry]) -> 
     """Two consumers whose MMAs already overlap their own arithmetic fall into this rhythm by themselves."""
     if kernel.threads // WARPGROUP < (3 if any(entry.stage > 0 for entry in entries) else 2):
         return False
-    return any(sum(is_wgmma(entry.stmt) for entry in entries if entry.loop is loop) > 1 for loop in loops)
+    several = (loop for loop in loops if sum(is_wgmma(entry.stmt) for entry in entries if entry.loop is loop) > 1)
+    return any(_gains_by_turns(loop) for loop in several)
+
+
+def _gains_by_turns(loop: For) -> bool:
+    """Not if the warpgroups meet for each reduction, nor in passes over one result, where they alternate anyway."""
+    overwritten = [gemm.c.buffer for gemm in find(loop.body, Gemm) if gemm.clear is TRUE]
+    return len(set(overwritten)) == len(overwritten) and not any(r.scratch for r in find(loop.body, Reduce))
