@@ -54,6 +54,8 @@ class Copy(Stmt):
     """Whether it adds each element to its target, atomically. Only TMA stores do."""
     in_order: bool = False
     """Whether such a store must wait until the warp's earlier ones have been written."""
+    batch: int | None = None
+    """If its panels hold all of it, and leave together: how many such stores to other panels come just before it."""
     layout: Layout | None = None
     """Which thread starts to move which element, in an "async" copy."""
     multicast: int = 0

@@ -30,9 +30,8 @@ def panel_stores(copy: Copy, layout: Layout, thread: Expr, registers: Buffer) ->
     descriptor = tensor_maps.tensor_map(copy.target.buffer, dict(zip(copy.target.axes, (16, width))), row_bytes)
     warp, lane = (thread - layout.first_thread) // WARP, thread % WARP
 
-    def panel(number: Expr) -> Iterator[Stmt]:
+    def fill(number: Expr) -> Block:
         first, slot = number * (width // 2), number % kept
-        corner = layout.element(thread // WARP * WARP, first)
 
         def block_of_16(column: Expr) -> Block:
             row = scratch.address(warp, slot, lane % 16, column * 16 + lane // 16 * 8)
@@ -52,19 +51,23 @@ def panel_stores(copy: Copy, layout: Layout, thread: Expr, registers: Buffer) ->
             place = scratch.address(warp, slot, lane // 4 + n % 2 * 8, column)
             return (*repeat("half", 2, choose), VectorMove(place, chosen.address(0), 8, at=at))
 
-        where = tensor_maps.coordinates(copy.target.indices(corner))
-        yield from (BulkWait(kept - 1, at=at), WarpBarrier(at=at))
         if scratch.dtype.bits == 16:
-            yield from repeat("column", width // 16, block_of_16)
-        else:
-            yield from repeat("pair", width // 4, pair)
-        yield from (ProxyFence(at=at), WarpBarrier(at=at))
-        yield from by_one_lane(
-            TensorStore(descriptor, where, scratch.address(warp, slot, 0, 0), copy.adds, at=at), BulkCommit(at=at)
-        )
+            return repeat("column", width // 16, block_of_16)
+        return repeat("pair", width // 4, pair)
 
-    earlier = [BulkWait(0, written=True, at=at)] * copy.in_order
-    return (*earlier, *repeat("panel", tiling.slabs * tiling.span // width, panel))
+    def send(number: Expr) -> Block:
+        corner = layout.element(thread // WARP * WARP, number * (width // 2))
+        where = tensor_maps.coordinates(copy.target.indices(corner))
+        return (TensorStore(descriptor, where, scratch.address(warp, number % kept, 0, 0), copy.adds, at=at),)
+
+    def batch(filling: Block, sending: Block, pending: int) -> Iterator[Stmt]:
+        yield from (BulkWait(pending, at=at), WarpBarrier(at=at), *filling, ProxyFence(at=at), WarpBarrier(at=at))
+        yield from by_one_lane(*sending, BulkCommit(at=at))
+
+    count, earlier = tiling.slabs * tiling.span // width, [BulkWait(0, written=True, at=at)] * copy.in_order
+    if copy.batch is not None:  # each fence and each commit holds the warp for over a hundred clocks
+        return (*earlier, *batch(repeat("panel", count, fill), repeat("panel", count, send), copy.batch))
+    return (*earlier, *repeat("panel", count, lambda number: batch(fill(number), send(number), kept - 1)))
 
 
 def by_one_lane(*block: Stmt) -> Block:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
 from typing import TypeGuard
 
 from tilewright._records import Value
@@ -54,7 +55,9 @@ from tilewright.passes.rewriting import rewrite_blocks
 from tilewright.passes.schedule.tile_order import block_obstacle
 
 ROOMY_BYTES = 32 * 1024
-"""A tile up to this size is staged whole. A larger one takes turns in two panels for each warp."""
+"""A tile up to this size is staged whole. A larger one takes turns in two panels for each warp, if room is short."""
+SLACK_BYTES = 4096
+"""For what is not yet known: barriers, alignment, and second versions of small tiles."""
 _EXITS = Obstacle("a thread may exit while it is under way", "put the rest of the kernel under a condition instead")
 _THROUGH_SHARED = (
     "write it to a shared tile in the tensor's order, and store that, so that at least its vectors are wide"
@@ -95,7 +98,7 @@ class _Rewriter:
     def __init__(self, kernel: Kernel, context: Context) -> None:
         self._kernel, self._context, self._uniformity = kernel, context, Uniformity(kernel)
         self.layouts = dict(kernel.layouts)
-        self._panels: dict[tuple[range, int, int], Buffer] = {}
+        self._panels: dict[tuple[range, int, int, int | None], Buffer] = {}
         self._obstacle = _EXITS if contains(kernel.body, ThreadExit) else _waiting_blocks(kernel)
 
     def block(self, block: Block) -> Iterator[Stmt]:
@@ -168,7 +171,7 @@ class _Rewriter:
         if isinstance(store, Atomic):
             return all(_is_plain_sum(user) and tensor not in user.value.roots for user in users)
         if [user for user in users if tensor in own_effects(user).writes] != users[-1:]:
-            return False
+            return tensor not in effects(*users).reads and _stored_in_parts(tensor, self._kernel)
         if tensor not in effects(*users).reads:
             return True
         # Before the store, each thread may read the very elements that its warp will store.
@@ -180,25 +183,46 @@ class _Rewriter:
             users = [user for user in users if user not in walk(other.body)]
         return not users and not in_order
 
+    def _leave_at_once(self, loop: Parallel, exits: list[_Exit]) -> bool:
+        """Whether these are the kernel's only results, and shared memory can hold them whole at no loss of stages."""
+        body, tensors = self._kernel.body, {way.region.buffer.root for way in exits}
+        stores = [store for store in find(body, Store) if store.target.buffer.scope is Scope.GLOBAL]
+        repeats = any(tensors & effects(s).writes for s in walk(body) if isinstance(s, For | Loop))
+        if repeats or contains(body, Atomic) or len(stores) != len(exits):
+            return False
+        size = product(loop.extents).high * sum(way.region.buffer.dtype.bytes for way in exits)
+        shared = {buffer.root for buffer in effects(self._kernel).buffers if buffer.scope is Scope.SHARED}
+        room = self._context.arch.shared_bytes_per_block - SLACK_BYTES - sum(b.size_bytes for b in shared)
+        rings = [
+            (each, sum(b.size_bytes for b in effects(each).writes & shared)) for each in find(body, For) if each.stages
+        ]
+        room -= sum((each.stages - 1) * stage for each, stage in rings)
+        growing = [stage for each, stage in rings if stage and each.stages < each.extent.high]
+        is_free = size <= room and all((room - size) // stage == (room - ROOMY_BYTES) // stage for stage in growing)
+        return size <= ROOMY_BYTES or is_free
+
     def _divert(self, loop: Parallel, exits: list[_Exit]) -> Block:
         assert loop.layout is not None
         tiling, body, copies = Tiling.known(loop.layout), list(loop.body), []
-        for way in exits:
+        at_once = self._leave_at_once(loop, exits)
+        for number, way in enumerate(exits):
             name, dtype, at = way.region.buffer.name, way.region.buffer.dtype, way.store.at
             result = Buffer.of(f"{name}_out", loop.layout.shape, dtype, Scope.FRAGMENT, at)
             width = next(n for n in (64, 32, 16) if tiling.span % n == 0 and n * dtype.bytes <= 128)
             panels = tiling.slabs * tiling.span // width
-            kept = panels if result.size_bytes <= ROOMY_BYTES else 2 - panels % 2
+            kept = panels if at_once or result.size_bytes <= ROOMY_BYTES else 2 - panels % 2
+            batch = number if at_once else None
             scratch = Buffer.of(f"{name}_panels", (len(tiling.group) // WARP, kept, 16, width), dtype, Scope.SHARED, at)
             # Each store goes through its panels a whole number of times, so the next one may carry on in the same.
-            first = self._panels.setdefault((tiling.group, kept, width * dtype.bytes), scratch)
+            first = self._panels.setdefault((tiling.group, kept, width * dtype.bytes, batch), scratch)
             self.layouts[result] = loop.layout
             self.layouts[first] = SharedLayout(16, width * dtype.bytes, width * dtype.bytes)
             scratch = scratch if first is scratch else first.view(scratch.name, scratch.shape, dtype)
             value = everywhere(way.store.value, guarded(way.stmt)[1])
             body[body.index(way.stmt)] = Store(result.load(*loop.vars), value, at=at)
             adds = isinstance(way.store, Atomic)
-            copies.append(Copy(result.whole, way.region, scratch=scratch, adds=adds, in_order=way.in_order, at=at))
+            copy = Copy(result.whole, way.region, scratch=scratch, adds=adds, in_order=way.in_order, batch=batch, at=at)
+            copies.append(copy)
         return (replace(loop, body=tuple(body)), *copies)
 
 
@@ -250,6 +274,23 @@ def _forwarded(loop: Parallel, copy: Stmt | None, kernel: Kernel) -> Parallel | 
 def _is_plain_sum(stmt: Stmt) -> TypeGuard[Atomic]:
     unordered = isinstance(stmt, Atomic) and (stmt.operator, stmt.order, stmt.result) == ("add", "relaxed", None)
     return unordered and next(iter(effects(stmt).writes)).dtype in (FLOAT16, BFLOAT16, FLOAT32)
+
+
+def _stored_in_parts(tensor: Buffer, kernel: Kernel) -> bool:
+    """Whether parallel loops that each run at most once store boxes of the tensor that are apart, and nothing else."""
+    writers = [stmt for stmt in walk(kernel.body) if tensor in own_effects(stmt).writes]
+    if any(tensor in effects(loop).writes for loop in walk(kernel.body) if isinstance(loop, For | Loop)):
+        return False
+    loops = find(kernel.body, Parallel)
+    swept = (box(s.target, loop) for loop in loops for s in find(loop.body, Store) if s in writers)
+    parts = [found[0] for found in swept if found and not any(start.buffers for start in found[0].origin)]
+
+    def are_apart(a: Region, b: Region) -> bool:
+        sides = zip(a.origin, a.extents, b.origin, b.extents)
+        beside = a.buffer is b.buffer and not a.buffer.may_overlap_itself
+        return beside and any((y - x).low >= m.high or (x - y).low >= n.high for x, m, y, n in sides)
+
+    return len(parts) == len(writers) and all(are_apart(a, b) for a, b in combinations(parts, 2))
 
 
 def _moves_on_each_iteration(region: Region, kernel: Kernel) -> bool:
