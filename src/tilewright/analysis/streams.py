@@ -14,7 +14,7 @@ from tilewright.analysis.clusters import written_from_afar
 from tilewright.analysis.liveness import is_live_after, may_jump, overwrites
 from tilewright.analysis.signals import has_opaque, is_asynchronous
 from tilewright.analysis.slicing import project, support
-from tilewright.ir.arithmetic import TRUE, all_of
+from tilewright.ir.arithmetic import TRUE, all_of, nodes
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Expr, Load
 from tilewright.ir.program import Kernel
@@ -98,9 +98,11 @@ def can_lead(stream: Stream, kernel: Kernel) -> bool:
     return reads.isdisjoint(changing_in(loop, kernel)) and can_shift([stream.load], loop, kernel)
 
 
-def fetchable_loads(user: Parallel, written: frozenset[Buffer]) -> list[Load]:
+def fetchable_loads(user: Parallel, written: frozenset[Buffer], in_subscripts: bool = False) -> list[Load]:
     """Its outermost loads from tensors that do not change, at places that are known before it starts."""
     known, roots = {*user.vars, *effects(user).uses}, [expr for stmt in walk(user.body) for expr in expressions(stmt)]
+    if in_subscripts:
+        roots = [index for node in nodes(*roots) if isinstance(node, Load) for index in node.args]
     found: dict[Load, None] = {}
     while roots:
         expr = roots.pop(0)

@@ -34,6 +34,8 @@ class Await(Stmt):
     """Waits until the ring's next stage is full. The ring's buffers then mean that stage."""
 
     ring: Ring
+    early: bool = False
+    """Whether its loop does the waiting in the iteration before, under the last MMA."""
 
     collective = True
 

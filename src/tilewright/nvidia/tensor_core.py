@@ -191,6 +191,8 @@ class Wgmma(Instruction):
     """Whether it begins with a `WgmmaFence`. Its registers then need no `PinRegisters` before it."""
     metadata: Address | None = None
     """A register. With it, `a` is sparse, and `b` twice as deep."""
+    in_place: bool = False
+    """Whether `c` keeps its registers even if it is overwritten."""
 
     reads = ("c", "a", "b", "metadata")
     writes = ("c",)
@@ -244,7 +246,7 @@ class Wgmma(Instruction):
             out,
             f"wgmma_{shape}_{'rs' if in_registers else 'ss'}" + f"_x{len(self.steps)}" * (len(self.steps) > 1),
             "\n".join(lines) + " }",
-            registers(out, "c", self.c, c_total, "=" if overwrites else "+"),
+            registers(out, "c", self.c, c_total, "=" if overwrites and not self.in_place else "+"),
             *(Operand(f"e{n}", "+r", f"((unsigned*){out.pointer(self.operands[-1])})[{n}]") for n in codes),
             # A mere input could share registers with `c`, which is written before the last step reads.
             Operand("a", "+r", f"(unsigned*){out.pointer(self.a)}", last.a * inputs.bytes // 4 + 4)

@@ -35,7 +35,9 @@ def _with_chains(block: Block) -> list[Stmt]:
             held = [operand.buffer for operand in chain.operands]
             while result and isinstance(result[-1], PinRegisters) and result[-1].buffer in held:
                 del result[-1]
-            stmt = replace(chain, fenced=True)
+            # Free to choose, ptxas gives a result that is made twice in a row a second set of registers, and spills.
+            again = any(isinstance(earlier, Wgmma) and earlier.c is chain.c for earlier in result)
+            stmt = replace(chain, fenced=True, in_place=again)
         result.append(stmt)
     return result
 

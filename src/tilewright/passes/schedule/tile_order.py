@@ -55,8 +55,12 @@ def order_tiles(kernel: Kernel, schedule: Schedule, context: Context) -> Schedul
     if not has_producer or not context.allows(Tactic.PERSISTENCE):
         return schedule
     context.used.add(Tactic.PERSISTENCE)
-    # Where arithmetic lies between MMAs, multiprocessors keep different paces even on equal tiles.
-    draws = bool(uneven) or any(len(find(loop.body, Gemm)) > 1 for loop in loops)
+    # With arithmetic between MMAs, or gathered rows, multiprocessors keep different paces even on equal tiles.
+    drifts = any(len(find(loop.body, Gemm)) > 1 for loop in loops) or any(
+        e.engine == "cp.async" for e in schedule.loads
+    )
+    guards = [stmt.condition for stmt in find(kernel.body, If) if any(inner in loops for inner in walk((stmt,)))]
+    draws = drifts or bool(uneven or _block_axes(kernel, guards))
     how = "draw their tiles from a counter" if draws else "take several tiles each"
     context.remark("persistence", f"blocks are persistent, and {how}", kernel.at)
     order = schedule.tile_order or TileOrder("rows", tile, _unflatten(kernel, axes, tile))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright._records import Value
-from tilewright.ir.arithmetic import ZERO, cast, equal, select
+from tilewright.ir.arithmetic import TRUE, ZERO, all_of, cast, equal, select
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import INDEX, INT32, UINT64
 from tilewright.ir.expr import Const, Expr, Load, Var
@@ -44,17 +44,18 @@ class Channel(Value):
         ends = ((self.stage, self.stages - 1), (self.lap, 1))
         return tuple(Store(variable, Const(value, INT32), at=origin.at) for variable, value in ends)
 
-    def take(self, barriers: Buffer, origin: Stmt) -> tuple[Block, Var]:
+    def take(self, barriers: Buffer, origin: Stmt, moves: Expr = TRUE) -> tuple[Block, Var]:
         """Moves on to the next stage, and waits on its barrier. A producer's first lap finds all stages empty.
 
         Moving on comes first, so that the old place is dead at once. While two are live, NVRTC copies one to the other
         at the loop's end, and ptxas then keeps neither, nor the descriptors made from them, in uniform registers.
+        Unless it `moves`, it waits for the same stage again, which must not have been given back.
         """
         stage, at = Var.below(f"{self.full.name.removesuffix('_full')}_stage", self.stages), origin.at
-        wraps = equal(self.stage, self.stages - 1)
+        wraps = all_of((moves, equal(self.stage, self.stages - 1)))
         return (
             Store(self.lap, self.lap ^ cast(wraps, INT32), at=at),
-            Store(self.stage, select(wraps, Const(0, INT32), self.stage + 1), at=at),
+            Store(self.stage, select(wraps, Const(0, INT32), self.stage + cast(moves, INT32)), at=at),
             Let(stage, cast(self.stage, INDEX), at=at),
             MbarrierWait(barriers.address(stage), self.lap if barriers is self.full else self.lap ^ 1, at=at),
         ), stage

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from tilewright.analysis.streams import Stream, iteration_of, streams
+from tilewright.analysis.streams import Stream, fetchable_loads, iteration_of, streams
 from tilewright.analysis.tile_loads import as_copies
 from tilewright.ir.arithmetic import ceildiv, less, maximum, minimum, product, select
 from tilewright.ir.buffers import Scope
@@ -21,7 +21,7 @@ from tilewright.ir.program import BLOCKS_PER_SM, LARGEST_SIZE, SM_COUNT, Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
 from tilewright.ir.schedule import Entry, Schedule
 from tilewright.ir.statements import Block, For, Let, Role, Stmt, Store
-from tilewright.ir.tiles import Copy, Gemm
+from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import buffers_in, contains, effects, find, map_blocks, replace_buffers, transform, walk
 from tilewright.nvidia.tensor_core import WgmmaWait
 from tilewright.passes.context import Context
@@ -29,6 +29,7 @@ from tilewright.passes.sync import staging
 from tilewright.passes.sync.copies import asynchronously
 from tilewright.passes.sync.predicates import without_predicate
 from tilewright.passes.sync.prefetch import with_prefetch
+from tilewright.passes.sync.ring_groups import joined, with_early_wait
 
 
 def expand_schedule(kernel: Kernel, context: Context) -> Kernel:
@@ -121,8 +122,13 @@ class _Expander:
             rows = [staging.Row(entry.stage, entry.order, tuple(parts[entry.stmt])) for entry in entries]
             return staging.in_two_stages(loop, iteration, rows, self._context)
         if users := [entry.stmt for entry in entries if entry.stage < 0 and entry.stmt not in self._streams]:
-            return with_prefetch(replace(loop, unroll=2), users, self._written, self.layouts)
+            sources = {user: fetchable_loads(user, self._written) for user in find(users, Parallel)}
+            return with_prefetch(replace(loop, unroll=2), sources, self.layouts)
+        split = [self._streams[entry.stmt] for entry in entries if entry.role == "producer"]
+        self._streams |= {stream.load: stream for stream in joined(iteration.body, split)}
         loop = replace(loop, body=self.block(loop.body))
+        if split:
+            loop = with_early_wait(loop)
         if any(entry.in_flight for entry in entries):
             return staging.with_mma_in_flight(loop, self._context)
         return staging.with_lead(loop, self.layouts, self._context)

@@ -6,13 +6,13 @@ for k: use(A[k])      ->      next = A[0]
 
 from __future__ import annotations
 
-from collections.abc import Collection, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 
-from tilewright.analysis.streams import fetchable_loads, fetched_layout
+from tilewright.analysis.streams import fetched_layout
 from tilewright.ir.arithmetic import ZERO, less, rewriter
 from tilewright.ir.buffers import Buffer, Scope
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import Expr, Load
 from tilewright.ir.statements import Block, For, Stmt, Store
 from tilewright.ir.tiles import Copy, Parallel
 from tilewright.ir.traverse import branch, effects, map_expressions, transform
@@ -22,16 +22,16 @@ from tilewright.passes.sync.staging import in_iteration
 Layouts = MutableMapping[Buffer, Layout | SharedLayout]
 
 
-def with_prefetch(loop: For, users: Collection[Stmt], written: frozenset[Buffer], layouts: Layouts) -> Block:
-    """`users` are parallel loops of each iteration that have their layouts. The kernel changes what is `written`."""
+def with_prefetch(loop: For, sources: Mapping[Parallel, list[Load]], layouts: Layouts) -> Block:
+    """`sources` has the loads to fetch, for parallel loops of each iteration that have their layouts."""
     fetches: list[Parallel] = []
     moves: list[Stmt] = []
 
     def from_registers(user: Stmt) -> Stmt | None:
-        if not isinstance(user, Parallel) or user not in users or user.layout is None:
+        if not isinstance(user, Parallel) or user not in sources or user.layout is None:
             return None
         held: dict[Expr, Expr] = {}
-        for source in fetchable_loads(user, written):
+        for source in sources[user]:
             indices = tuple(var for var in user.vars if var in source.variables)
             layout = fetched_layout(user, source)
             name, shape = source.buffer.name, layout.shape

@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.analysis.accesses import axes_by_contiguity, contiguous_accesses
+from tilewright.analysis.liveness import may_jump
 from tilewright.analysis.slicing import project
+from tilewright.analysis.streams import can_shift, fetchable_loads, fetched_layout
 from tilewright.ir.arithmetic import equal
 from tilewright.ir.buffers import Buffer, constants
-from tilewright.ir.expr import Const, Expr, Var
+from tilewright.ir.expr import Const, Expr, Load, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
 from tilewright.ir.statements import Block, For, Stmt, Store
@@ -20,10 +22,11 @@ from tilewright.layout import Layout, SharedLayout
 from tilewright.nvidia.base import WARP, WARPGROUP
 from tilewright.nvidia.mbarrier import AsyncArrive, MbarrierExpect
 from tilewright.nvidia.tma import ProxyFence, TensorLoad
-from tilewright.passes.context import Context
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.lower.panels import by_one_lane
 from tilewright.passes.place.coalescing import aligned_width, spread, tiled_layout, vector_width
 from tilewright.passes.place.tensor_maps import Boxes, boxes
+from tilewright.passes.schedule.engines import MOST_FETCHED_BYTES
 from tilewright.passes.sync.channels import Channel, arrive_for_warp
 from tilewright.passes.sync.prefetch import with_prefetch
 from tilewright.passes.sync.ring_stages import in_stage
@@ -84,17 +87,46 @@ class Producer:
             yield from plan.issue(partial(TensorLoad, barrier=full, at=copy.at))
 
     def _with_prefetch(self, loop: Stmt) -> Block | None:
-        if not isinstance(loop, For) or not any(isinstance(s, Produce) and s.prefetches for s in loop.body):
+        """Fetches an iteration early what is converted, and the indices of what is gathered."""
+        if not isinstance(loop, For):
             return None
-        fills = {fill: fill.body for fill in loop.body if isinstance(fill, Produce) and fill.prefetches}
-        fills = {fill: tuple(map(self._laid_out, loads)) for fill, loads in fills.items()}
-        body = tuple(replace(s, body=fills[s]) if isinstance(s, Produce) and s in fills else s for s in loop.body)
-        users = [load for loads in fills.values() for load in loads]
-        return with_prefetch(replace(loop, body=body), users, effects(self._kernel).writes, self._layouts)
+        sources: dict[Parallel, list[Load]] = {}
+        written = effects(self._kernel).writes
 
-    def _laid_out(self, load: Stmt) -> Stmt:
-        if not isinstance(load, Parallel) or any(store.is_async for store in find(load.body, Store)):
-            return load
+        def prepared(load: Stmt, fill: Produce) -> Stmt:
+            if not isinstance(load, Parallel):
+                return load
+            load_in_place = self._laid_out(load)
+            if any(store.is_async for store in find(load.body, Store)):
+                wanted = self._lookups(load_in_place, fill, loop)
+            else:
+                wanted = fetchable_loads(load_in_place, written) if fill.prefetches else []
+            if wanted:
+                sources[load_in_place] = wanted
+            return load_in_place if wanted else load
+
+        body = tuple(
+            replace(s, body=tuple(prepared(load, s) for load in s.body)) if isinstance(s, Produce) else s
+            for s in loop.body
+        )
+        return with_prefetch(replace(loop, body=body), sources, self._layouts) if sources else None
+
+    def _lookups(self, load: Parallel, fill: Produce, loop: For) -> list[Load]:
+        """The loads in the subscripts of a gather, if they may run early and take few registers."""
+        if (
+            not self._context.allows(Tactic.PREFETCH)
+            or may_jump(loop.body)
+            or not can_shift([fill], loop, self._kernel)
+        ):
+            return []
+        found = fetchable_loads(load, effects(self._kernel).writes, in_subscripts=True)
+        sizes = (fetched_layout(load, source).register_count * source.dtype.bytes for source in found)
+        if not 0 < sum(sizes) <= MOST_FETCHED_BYTES or any(source.dtype.bits < 8 for source in found):
+            return []
+        self._context.used.add(Tactic.PREFETCH)
+        return found
+
+    def _laid_out(self, load: Parallel) -> Parallel:
         order = axes_by_contiguity(load)
         width = min(vector_width(contiguous_accesses(load, order[0])), aligned_width([load], order[0], self._context))
         return replace(load, layout=tiled_layout(constants(load.extents), self._group, order, width))

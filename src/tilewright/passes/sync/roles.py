@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.analysis.footprints import touched_by_lanes
-from tilewright.ir.arithmetic import at_most, cast, equal, substituter
+from tilewright.ir.arithmetic import TRUE, at_most, cast, equal, less, substituter
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expr import Const, Expr, Var
@@ -16,11 +16,13 @@ from tilewright.ir.program import BLOCKS_PER_SM, Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
 from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Block, Break, For, If, Let, Loop, Role, Stmt, Store
+from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import branch, effects, find, map_blocks, map_expressions, renew, transform
 from tilewright.nvidia.atomics import Atomic
 from tilewright.nvidia.base import WARP
 from tilewright.nvidia.mbarrier import MbarrierArrive
 from tilewright.nvidia.sync import SetRegisters, WarpBarrier
+from tilewright.nvidia.tensor_core import WgmmaWait
 from tilewright.nvidia.tma import ProxyFence
 from tilewright.nvidia.warp import Shuffle
 from tilewright.passes.context import Context
@@ -107,14 +109,34 @@ class _Splitter:
             computing = in_ping_pong(kernel, computing)
         return self._producer.on_its_threads((*starts, *renew(loading))), computing
 
+    def _wait(self, stmt: Await, moves: Expr = TRUE) -> tuple[Block, Var]:
+        channel = self._channels[stmt.ring]
+        wait, stage = channel.take(channel.full, stmt, moves)
+        # Only the reader can order what `cp.async` wrote with its `wgmma`.
+        return (*wait, ProxyFence(at=stmt.at)) if stmt.ring in self._by_cp_async else wait, stage
+
+    def _waiting_early(self, loop: For, stmt: Await) -> Block:
+        """The loop, with the wait for each iteration's stage under the last MMA of the one before."""
+        place = max(place for place, inner in enumerate(loop.body, 1) if isinstance(inner, Gemm))
+        place = next((n for n in range(place, len(loop.body)) if isinstance(loop.body[n], WgmmaWait)), place)
+        is_held = any(isinstance(inner, Release) and inner.ring is stmt.ring for inner in loop.body[place:])
+        more = less(loop.var + 1, loop.extent)
+        wait = self._wait(stmt, more)[0] if is_held else branch(more, self._wait(stmt)[0])
+        body = (*loop.body[:place], *wait, *loop.body[place:])
+        return *branch(less(0, loop.extent), self._wait(stmt)[0]), replace(loop, body=body)
+
     def consumer(self, block: Block, current: dict[Ring, Expr]) -> Block:
         current, result = dict(current), list[Stmt]()
         for stmt in block:
-            if isinstance(stmt, Await):
-                channel = self._channels[stmt.ring]
-                wait, current[stmt.ring] = channel.take(channel.full, stmt)
-                # Only the reader can order what `cp.async` wrote with its `wgmma`.
-                result += (*wait, ProxyFence(at=stmt.at)) if stmt.ring in self._by_cp_async else wait
+            if isinstance(stmt, For) and (early := [s for s in stmt.body if isinstance(s, Await) and s.early]):
+                *first, stmt = self._waiting_early(stmt, *early)
+                result += first
+            if isinstance(stmt, Await) and stmt.early:
+                current[stmt.ring] = awaited = Var.below("stage", stmt.ring.stages)
+                result.append(Let(awaited, self._channels[stmt.ring].taken(delayed=False), at=stmt.at))
+            elif isinstance(stmt, Await):
+                wait, current[stmt.ring] = self._wait(stmt)
+                result += wait
             elif isinstance(stmt, Release):
                 channel = self._channels[stmt.ring]
                 stage = current[stmt.ring] if stmt.ring in current and not stmt.delayed else channel.taken(stmt.delayed)

@@ -1,0 +1,216 @@
+"""What a loop of MMAs is spared: waits for separate rings, barriers, fences and late indices."""
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+from tests.support.modes import ON_GPU, SIMULATED, modes
+from tests.support.remarks import lowered, made, planned
+from tilewright.ir.statements import For
+from tilewright.ir.traverse import contains, effects, find, walk
+from tilewright.nvidia.mbarrier import MbarrierWait
+from tilewright.nvidia.moves import AsyncCopy
+from tilewright.nvidia.sync import Barrier
+from tilewright.nvidia.tensor_core import Wgmma, WgmmaWait
+from tilewright.nvidia.tma import ProxyFence
+
+SIDE, STEPS = 64, 5
+WAITS_AND_MMAS = Wgmma | WgmmaWait | MbarrierWait
+on_hopper = modes(SIMULATED[1], ON_GPU[0])
+
+
+def loop_with(kernel, kind):
+    """The body of the innermost loop that is not unrolled and has such an instruction."""
+    loops = [loop for loop in find(lowered(kernel).body, For) if loop.kind == "serial" and contains(loop.body, kind)]
+    return loops[-1].body
+
+
+@tilewright.jit
+def in_passes(second_row=SIDE, has_late_load=False):
+    @T.prim_func
+    def in_passes(
+        A: T.Tensor((2 * SIDE, STEPS * SIDE), "float16"),
+        B: T.Tensor((SIDE, STEPS * SIDE), "float16"),
+        Scales: T.Tensor((STEPS, SIDE), "float32"),
+        C: T.Tensor((2 * SIDE, SIDE), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            upper, lower, b = (T.alloc_shared((SIDE, SIDE), "float16") for _ in range(3))
+            part, first, second = (T.alloc_fragment((SIDE, SIDE), "float32") for _ in range(3))
+            scales = T.alloc_shared((SIDE,), "float32")
+            T.clear(first)
+            T.clear(second)
+            for k in T.Pipelined(STEPS, num_stages=2):
+                T.copy(A[0, k * SIDE], upper)
+                T.copy(B[0, k * SIDE], b)
+                T.copy(Scales[k, 0], scales)
+                if not has_late_load:
+                    T.copy(A[SIDE, k * SIDE], lower)
+                T.gemm(upper, b, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(SIDE, SIDE):
+                    first[i, j] += part[i, j] * scales[i]
+                if has_late_load:
+                    T.copy(A[SIDE, k * SIDE], lower)
+                T.gemm(lower, b, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(SIDE, SIDE):
+                    second[i, j] += part[i, j]
+            T.copy(first, C[0, 0])
+            T.copy(second, C[second_row, 0])
+
+    return in_passes
+
+
+@on_hopper
+@pytest.mark.parametrize(("second_row", "has_late_load"), [(SIDE, False), (SIDE, True), (SIDE - 8, False)])
+def test_two_passes(mode, numbers, second_row, has_late_load):
+    a, b = numbers("float16", 2 * SIDE, STEPS * SIDE), numbers("float16", SIDE, STEPS * SIDE)
+    scales, c = numbers("float32", STEPS, SIDE), np.zeros((2 * SIDE, SIDE), "f4")
+    mode.run(in_passes(second_row, has_late_load), a, b, scales, c)
+    wanted = np.zeros_like(c)
+    wanted[:SIDE] = (a[:SIDE] * scales.T.repeat(SIDE, 1)) @ b.T
+    wanted[second_row : second_row + SIDE] = a[SIDE:].astype("f4") @ b.T
+    np.testing.assert_array_equal(c, wanted)
+
+
+@pytest.mark.parametrize(("has_late_load", "waits"), [(False, 1), (True, 2)])
+def test_tiles_share_the_ring_of_one_that_outlasts_them(has_late_load, waits):
+    assert len(find(loop_with(in_passes(has_late_load=has_late_load), Wgmma), MbarrierWait)) == waits
+
+
+def test_the_next_stage_is_awaited_under_the_last_mma():
+    kinds = [type(stmt) for stmt in walk(loop_with(in_passes(), Wgmma)) if isinstance(stmt, WAITS_AND_MMAS)]
+    assert kinds == [Wgmma, WgmmaWait, Wgmma, MbarrierWait, WgmmaWait]
+
+
+@on_hopper
+@pytest.mark.parametrize("gathers", [False, True])
+def test_early_waits_in_loops_of_any_length(mode, numbers, gathers):
+    counts = np.array([3, 0, 1, STEPS, 0, 0, 2] * (60 if mode.gpu else 2), "i4")
+
+    @T.prim_func
+    def scaled(
+        A: T.Tensor((SIDE, STEPS * SIDE), "float16"),
+        Counts: T.Tensor(counts.shape, "int32"),
+        C: T.Tensor((len(counts), SIDE, SIDE), "float32"),
+    ):
+        with T.Kernel(len(counts), threads=128) as bx:
+            a, b = T.alloc_shared((SIDE, SIDE), "float16"), T.alloc_shared((SIDE, SIDE), "float16")
+            part, total = T.alloc_fragment((SIDE, SIDE), "float32"), T.alloc_fragment((SIDE, SIDE), "float32")
+            T.clear(total)
+            for k in T.Pipelined(Counts[bx], num_stages=3):
+                for i, j in T.Parallel(SIDE, SIDE):
+                    a[i, j] = A[i ^ 5 if gathers else i, k * SIDE + j]
+                T.copy(A[0, k * SIDE], b)
+                T.gemm(a, b, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(SIDE, SIDE):
+                    total[i, j] += part[i, j] * (k + 1)
+            T.copy(total, C[bx, 0, 0])
+
+    a, c = numbers("float16", SIDE, STEPS * SIDE), np.ones((len(counts), SIDE, SIDE), "f4")
+    mode.run(tilewright.compile(scaled), a, counts, c)
+    terms = [(k + 1) * b[np.arange(SIDE) ^ 5 * gathers] @ b.T for k, b in enumerate(np.split(a.astype("f4"), STEPS, 1))]
+    np.testing.assert_array_equal(c, np.cumsum([0 * terms[0], *terms], 0)[counts])
+
+
+def test_a_result_that_is_made_twice_keeps_its_registers():
+    assert [mma.in_place for mma in find(loop_with(in_passes(), Wgmma), Wgmma)] == [False, True]
+
+
+@pytest.mark.parametrize("second_row", [SIDE, SIDE - 8])
+def test_parts_of_a_tensor_leave_by_tma_if_they_are_apart(second_row):
+    assert ("tma_store" in made(in_passes(second_row))) == (second_row == SIDE)
+
+
+@tilewright.jit(pass_configs={tilewright.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+def wide_values(keys):
+    """Two warpgroups share the columns of a result, and both need all the weights."""
+
+    @T.prim_func
+    def wide_values(
+        Q: T.Tensor((SIDE, 256), "float16"),
+        K: T.Tensor((STEPS * keys, 256), "float16"),
+        C: T.Tensor((SIDE, 256), "float32"),
+    ):
+        with T.Kernel(1, threads=256):
+            q, k = T.alloc_shared((SIDE, 256), "float16"), T.alloc_shared((keys, 256), "float16")
+            scores, weights = T.alloc_fragment((SIDE, keys), "float32"), T.alloc_shared((SIDE, keys), "float16")
+            acc, peak = T.alloc_fragment((SIDE, 256), "float32"), T.alloc_fragment((SIDE,), "float32")
+            T.copy(Q, q)
+            T.clear(acc)
+            for step in T.Pipelined(STEPS, num_stages=2):
+                T.copy(K[step * keys, 0], k)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
+                T.reduce_max(scores, peak, dim=1)
+                for i, j in T.Parallel(SIDE, keys):
+                    weights[i, j] = scores[i, j] - peak[i]
+                for i, j in T.Parallel(SIDE, 256):
+                    acc[i, j] += peak[i]
+                T.gemm(weights, k, acc)
+            T.copy(acc, C)
+
+    return wide_values
+
+
+@on_hopper
+@pytest.mark.parametrize("keys", [32, 64, 128])
+def test_weights_reach_both_warpgroups(mode, numbers, keys):
+    q, k, c = numbers("float16", SIDE, 256), numbers("float16", STEPS * keys, 256), np.zeros((SIDE, 256), "f4")
+    mode.run(wide_values(keys), q, k, c)
+    scores = (q.astype("f4") @ k.T).reshape(SIDE, STEPS, keys)
+    peaks = scores.max(-1, keepdims=True)
+    np.testing.assert_array_equal(c, (scores - peaks).reshape(SIDE, -1) @ k + peaks.sum(1))
+
+
+@pytest.mark.parametrize("keys", [64, 128])
+def test_warpgroups_that_share_weights_meet_twice_and_fence_once(keys):
+    kernel = wide_values(keys)
+    body = loop_with(kernel, Wgmma)
+    assert [mma.n for mma in find(body, Wgmma)] == [64, 128]
+    meetings = [barrier for barrier in find(body, Barrier) if not barrier.number.variables]  # the others are turns
+    assert (len(meetings), len(find(body, ProxyFence))) == (2, 1)
+    assert planned(kernel).ping_pong == (keys == 64)
+
+
+@tilewright.jit
+def gathered(rows_move):
+    @T.prim_func
+    def gathered(
+        A: T.Tensor((100, STEPS * SIDE), "float16"),
+        B: T.Tensor((SIDE, SIDE), "float16"),
+        Rows: T.Tensor((2, STEPS, SIDE), "int32"),
+        C: T.Tensor((2, SIDE, SIDE), "float32"),
+    ):
+        with T.Kernel(2, threads=128) as bx:
+            a, b = T.alloc_shared((SIDE, SIDE), "float16"), T.alloc_shared((SIDE, SIDE), "float16")
+            acc = T.alloc_fragment((SIDE, SIDE), "float32")
+            if Rows[bx, 0, 0] != 0:
+                T.clear(acc)
+                for k in T.Pipelined(STEPS, num_stages=3):
+                    for i, j in T.Parallel(SIDE, SIDE):
+                        a[i, j] = A[Rows[bx, k * rows_move, i], k * SIDE + j]
+                    T.copy(B, b)
+                    T.gemm(a, b, acc)
+                T.copy(acc, C[bx, 0, 0])
+
+    return gathered
+
+
+@on_hopper
+@pytest.mark.parametrize("rows_move", [0, 1])
+def test_rows_are_gathered_by_indices_that_come_early(mode, numbers, rows_move):
+    a, b, c = numbers("float16", 100, STEPS * SIDE), numbers("float16", SIDE, SIDE), np.zeros((2, SIDE, SIDE), "f4")
+    rows = np.random.default_rng(0).integers(1, 110, (2, STEPS, SIDE)).astype("i4")
+    rows[1, 0, 0] = 0
+    mode.run(gathered(rows_move), a, b, rows, c)
+    tiles = np.split(np.pad(a.astype("f4"), ((0, 10), (0, 0))), STEPS, axis=1)
+    np.testing.assert_array_equal(c[0], sum(tile[rows[0, k * rows_move]] for k, tile in enumerate(tiles)) @ b)
+    assert not c[1].any()
+
+
+def test_indices_that_do_not_move_are_read_before_the_loop():
+    assert "Rows" not in {buffer.name for buffer in effects(*loop_with(gathered(0), AsyncCopy)).reads}
+
+
+def test_tiles_that_may_be_skipped_are_drawn_from_a_counter():
+    assert planned(gathered(0)).persistence == "dynamic"
