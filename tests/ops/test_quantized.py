@@ -10,6 +10,7 @@ from tests.support.against_torch import assert_near, random
 from tests.support.modes import AS_WRITTEN, ON_GPU, SIMULATED, every_mode, modes
 from tilewright import TilewrightError, ops
 from tilewright.ops import _product_tiles, _tiles
+from tilewright.ops.programs import fp8_gemm
 
 plain_modes = modes(AS_WRITTEN, ON_GPU[0])
 FP8 = torch.float8_e4m3fn
@@ -82,6 +83,13 @@ def test_fp8_in_passes_across_blocks_and_in_splits(device, rows, cols, splits, m
     force(monkeypatch, "fp8_matmul", block_m=rows, block_n=cols, splits=splits, stages=3, threads=2 * min(rows, 128))
     monkeypatch.setattr(_tiles, "EXACT_SIZES", 0)
     check_fp8(device, rows - 3, cols + 136, 384)
+
+
+@modes(SIMULATED[1], ON_GPU[0])
+@pytest.mark.parametrize(("steps", "splits"), [(4, 1), (7, 2)])
+def test_fp8_deeper_than_the_scales_that_are_held(device, steps, splits, monkeypatch):
+    force(monkeypatch, "fp8_matmul", block_m=64, block_n=64, splits=splits, stages=2, threads=128)
+    check_fp8(device, 5, 24, (fp8_gemm.WINDOW_STEPS + steps) * 128)
 
 
 @plain_modes

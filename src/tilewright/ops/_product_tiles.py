@@ -10,6 +10,8 @@ from tilewright.ops.programs.grid import LARGEST_SIDE
 STEP = 128
 """Along K, for both kinds of quantised product."""
 MOST_SPLITS, LEAST_STEPS_A_SPLIT = 8, 4
+BYTES_A_CLOCK, MERGE_CLOCKS = 20, 2500
+"""What memory gives each multiprocessor, and what a launch that adds up splits costs beside its bytes."""
 
 # Each tile's rows and columns, and an estimate of its clocks for a step. Narrow ones let few rows fill the card.
 _FP8_TILES = {(64, 128): 480, (64, 64): 330}
@@ -34,9 +36,12 @@ def _shape(m: int, n: int, k: int, rows: int, cols: int, blocks_wanted: int) -> 
 def fp8_matmul(card: Card, m: int, n: int, k: int, out_bytes: int) -> Shape:
     clocks = _HOPPER_FP8_TILES if card.hopper else _FP8_TILES
 
-    def cost(tile: tuple[int, int]) -> int:
-        count = -(-m // tile[0]) * -(-n // tile[1])
-        return -(-count // card.sm_count) * clocks[tile]
+    def cost(tile: tuple[int, int]) -> tuple[int, int]:
+        splits = _shape(m, n, k, *tile, card.sm_count)["splits"]
+        waves = -(-splits * -(-m // tile[0]) * -(-n // tile[1]) // card.sm_count)
+        working = waves * clocks[tile] * -(-k // STEP // splits)
+        rate = BYTES_A_CLOCK * card.sm_count
+        return max(working, n * k // rate) + (MERGE_CLOCKS + 8 * splits * m * n // rate) * (splits > 1), working
 
     rows, cols = min((tile for tile in clocks if tile[0] * tile[1] * out_bytes <= 1 << 16), key=cost)
     stages = _stages(card, (rows + cols) * STEP + 1024, rows * cols * out_bytes, 12 if cols < 64 else 6)
@@ -48,11 +53,16 @@ def int4_matmul(card: Card, m: int, n: int, k: int, out_bytes: int) -> Shape:
     is_roomy = card.shared_bytes > 64 << 10
     rows = min(max(power_of_two(m), 8), 128 if card.hopper else 64 if is_roomy else 32)
     is_large = card.hopper and rows == 128 and out_bytes <= 2 and m * n >= 4 * card.sm_count * 128 * 256
-    cols = 256 if is_large else 128 if is_roomy else 64
+    cols = 128 if is_roomy else 64
+    if is_large:  # a taller tile converts each weight less often, but may have more idle rows
+        rows, cols = (256, 128) if -m % 256 < 128 else (128, 256)
     stages = _stages(card, rows * STEP * 2 + cols * (STEP // 2 + 16), rows * cols * out_bytes, 4)
     # With few rows memory is the bound, and a second block converts while the first one waits.
     blocks = card.sm_count * (2 if rows <= 32 else 1)
-    return _shape(m, n, k, rows, cols, blocks) | {"stages": stages, "threads": 256 if card.hopper else 128}
+    return _shape(m, n, k, rows, cols, blocks) | {
+        "stages": stages,
+        "threads": 256 if card.hopper and rows > 32 else 128,
+    }
 
 
 def _half_precision(card: Card, rows: int, n: int) -> Shape:
@@ -67,7 +77,7 @@ def grouped_matmul(card: Card, rows: int, groups: int, n: int, element_bytes: in
     block_m = 128 if rows > 64 * groups and (card.hopper or element_bytes == 2) else 64
     flat_grid = {"flat_grid": rows // block_m + groups > LARGEST_SIDE}
     if element_bytes == 2:
-        return _half_precision(card, block_m, n) | flat_grid
+        return _half_precision(card, block_m, n) | flat_grid | {"halves": card.hopper and block_m == 128}
     block_n = 192 if block_m == 128 and (n % 192 == 0 or n > 1536) else 128
     stages = _stages(card, (block_m + block_n) * STEP + 1024, block_m * 256, 4)
     return {"block_m": block_m, "block_n": block_n, "stages": stages, "threads": 2 * block_m} | flat_grid

@@ -127,6 +127,8 @@ def _attention_shape(block_m: int, block_n: int, stages: int, threads: int) -> S
 
 
 def attention(card: Card, seq_q: int, dim: int) -> Shape:
+    if not card.hopper and card.shared_bytes >= 99 << 10 and dim <= 128 and seq_q >= 1024:
+        return _attention_shape(128, 128 if dim <= 64 else 64, 2, 128)
     if not card.hopper:
         return _attention_shape(*((128, 64, 2) if dim <= 64 else (64, 32, 2 if dim <= 128 else 1)), 128)
     block_m = 64 if seq_q <= 64 or dim > 192 else 192 if dim <= 64 and seq_q >= 2048 else 128
@@ -160,7 +162,7 @@ def attention_decode(
     tiles = sequences * -(-rows // block_m)
     splits = min(power_of_two(-(-card.sm_count // tiles)), power_of_two(capacity // 512))
     if uneven:  # more even out the work, as long as their results are small beside the keys that they read
-        splits = max(splits, power_of_two(min(8 * card.sm_count // tiles, capacity // max(32 * rows, 512))))
+        splits = max(splits, power_of_two(min(4 * card.sm_count // tiles, capacity // max(32 * rows, 512))))
     return {"splits": min(splits, 64), **_attention_shape(block_m, block_n, stages, threads)}
 
 

@@ -13,8 +13,12 @@ LOWEST, TINY = -1e30, 1e-30
 
 
 @T.macro
-def online_softmax(scores, weights, acc, peak, total, scale):
-    """Turns a tile of scores into weights, and rescales `acc` and `total` to the new `peak`."""
+def online_softmax(scores, weights, acc, peak, total, scale, shares_rows=False):
+    """Turns a tile of scores into weights, and rescales `acc` and `total` to the new `peak`.
+
+    If other warps than those with a row's scores hold parts of its `acc`, it `shares_rows`. They then get its factor
+    first, and rescale during the exponentials.
+    """
     rows, keys = scores.shape
     previous = T.alloc_fragment((rows,), "float32")
     rescale = T.alloc_fragment((rows,), "float32")
@@ -24,6 +28,11 @@ def online_softmax(scores, weights, acc, peak, total, scale):
     T.reduce_max(scores, peak, dim=1, clear=False)
     for i in T.Parallel(rows):
         rescale[i] = T.exp2((previous[i] - peak[i]) * scale)
+    factor = T.alloc_fragment((rows,), "float32") if shares_rows else rescale
+    if shares_rows:
+        posted = T.alloc_shared((rows,), "float32")
+        T.copy(rescale, posted)
+        T.copy(posted, factor)
     for i, j in T.Parallel(rows, keys):
         scores[i, j] = T.exp2(scores[i, j] * scale - peak[i] * scale)
     T.reduce_sum(scores, tile_total, dim=1)
@@ -31,7 +40,7 @@ def online_softmax(scores, weights, acc, peak, total, scale):
         total[i] = total[i] * rescale[i] + tile_total[i]
     T.copy(scores, weights)
     for i, j in T.Parallel(rows, acc.shape[1]):
-        acc[i, j] *= rescale[i]
+        acc[i, j] *= factor[i]
 
 
 @tilewright.jit(pass_configs=FAST_MATH)

@@ -150,7 +150,7 @@ def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=
                         back, later = overhang(key, j, length), p.tokens - 1 - (row + i) // p.group
                         seen = j % piece >= back and (p.tokens == 1 or key + j - back < length - later)
                         scores[i, j] = T.if_then_else(seen, scores[i, j], -T.infinity("float32"))
-                online_softmax(scores, weights, acc, peak, total, scale)
+                online_softmax(scores, weights, acc, peak, total, scale, shares_rows=policy is not BY_ROWS)
                 if not p.latent_dim:
                     load(V, v, table, b, kv, key, length)
                 T.gemm(weights, v, acc, policy=policy)

@@ -6,6 +6,8 @@ import tilewright.language as T
 
 from .gemm import ACTIVATIONS
 
+MERGED_COLUMNS = 512
+
 
 @dataclass(frozen=True)
 class Epilogue:
@@ -24,6 +26,14 @@ class Epilogue:
 
 @T.macro
 def merge(parts, C, epilogue, scale, bias):
-    """A launch that adds the blocks' sums in their order, so that every run gives the same bits."""
-    for i, j in T.Parallel(*C.shape):
-        C[i, j] = epilogue.apply(sum(parts[split, i, j] for split in list(range(parts.shape[0]))), j, scale, bias)
+    """A launch that adds the blocks' sums in their order, so that every run gives the same bits.
+
+    It starts early if the launch before it calls `T.pdl_trigger`.
+    """
+    across = T.ceildiv(C.shape[1], MERGED_COLUMNS)
+    with T.Kernel(across * C.shape[0], threads=128) as block:
+        T.pdl_sync()
+        i = block // across
+        for at in T.Parallel(MERGED_COLUMNS):
+            j = block % across * MERGED_COLUMNS + at
+            C[i, j] = epilogue.apply(sum(parts[split, i, j] for split in list(range(parts.shape[0]))), j, scale, bias)

@@ -13,6 +13,8 @@ FP8, BLOCK = "float8_e4m3fn", 128
 LARGEST, LEAST_PEAK = 448.0, 1e-4
 PASS_ROWS = 128
 """A taller tile is multiplied in passes, which share the registers of their partial sums."""
+WINDOW_STEPS = 256
+"""The scales of B are loaded for this many steps at once: one that is read from a tensor would hold up its MMA."""
 
 
 def row_scales(rows, steps):
@@ -76,39 +78,37 @@ def quantize_squares(count, rows, cols, dtype="bfloat16", threads=512):
 
 
 @T.macro
-def sum_scaled(block_m, block_n, first, end, stages, load_a, load_others, b_scale_of):
+def sum_scaled(block_m, block_n, column, first, end, stages, load_a, load_others, B_scales, *matrix):
     """A tile's sums over a range of steps along K, as pairs of a pass's first row and its fragment.
 
-    `load_a(step, first_row, a)` and `load_others(step, b, a_scales)` fill the shared tiles. `b_scale_of(step, column)`
-    takes a column of the tile, which starts at a multiple of its width. Each step is scaled and added in float32.
+    `load_a(step, first_row, a)` and `load_others(step, b, a_scales)` fill the shared tiles. `column` is a multiple
+    of the tile's width, and `B_scales[matrix]` has the scales of B. Each step is scaled and added in float32.
     """
     rows, run = min(block_m, PASS_ROWS), math.gcd(block_n, BLOCK)
-    starts = list(range(0, block_m, rows))
-    a_passes = [T.alloc_shared((rows, BLOCK), FP8) for _ in starts]  # with slices of one tile, ptxas spills
+    starts, window = list(range(0, block_m, rows)), min(-(-B_scales.shape[-1] // 32) * 32, WINDOW_STEPS)
+    a_passes = [T.alloc_shared((rows, BLOCK), FP8) for _ in starts]
     b = T.alloc_shared((block_n, BLOCK), FP8)
     a_scales = T.alloc_shared((block_m,), "float32")
+    b_scales = T.alloc_shared((-(-(block_n + BLOCK - run) // BLOCK), window), "float32")
     part = T.alloc_fragment((rows, block_n), "float32")
     totals = [T.alloc_fragment((rows, block_n), "float32") for _ in starts]
-    factors = [T.alloc_fragment((rows,), "float32") for _ in starts]
-    b_scales, next_scales = (T.alloc_local((block_n // run,), "float32") for _ in range(2))
+    factor = T.alloc_fragment((rows, block_n // run), "float32")
 
-    for at in T.unroll(block_n // run):
-        next_scales[at] = b_scale_of(first, at * run)
     for total in totals:
         T.clear(total)
-    for step in T.Pipelined(first, end, num_stages=stages):
-        for start, a in zip(starts, a_passes):
-            load_a(step, start, a)
-        load_others(step, b, a_scales)
-        for at in T.unroll(block_n // run):
-            b_scales[at] = next_scales[at]
-            next_scales[at] = b_scale_of(T.min(step + 1, end - 1), at * run)
-        for start, factor in zip(starts, factors):
-            T.copy(a_scales[start], factor)
-        for a, factor, total in zip(a_passes, factors, totals):
-            T.gemm(a, b, part, transpose_B=True, clear_accum=True, policy=BY_ROWS)
-            for i, j in T.Parallel(rows, block_n):
-                total[i, j] += part[i, j] * (factor[i] * b_scales[j // run])
+    for start_step in T.serial(0, B_scales.shape[-1], window):
+        T.copy(B_scales[(*matrix, column // BLOCK, start_step)], b_scales)
+        for step in T.Pipelined(T.max(first, start_step), T.min(end, start_step + window), num_stages=stages):
+            for start, a in zip(starts, a_passes):
+                load_a(step, start, a)
+            load_others(step, b, a_scales)
+            for start, a, total in zip(starts, a_passes, totals):
+                T.gemm(a, b, part, transpose_B=True, clear_accum=True, policy=BY_ROWS)
+                for i, at in T.Parallel(*factor.shape):
+                    b_scale = b_scales[(column % BLOCK + at * run) // BLOCK, step - start_step]
+                    factor[i, at] = a_scales[start + i] * b_scale
+                for i, j in T.Parallel(rows, block_n):
+                    total[i, j] += part[i, j] * factor[i, j // run]
     return list(zip(starts, totals))
 
 
@@ -132,6 +132,8 @@ def fp8_gemm(m, n, k, epilogue=None, block_m=128, block_n=128, stages=4, threads
         if splits > 1:
             parts = T.alloc_global((splits, m, n), "float32")
         with T.Kernel(*grid.extents, threads=threads) as block:
+            if splits > 1:
+                T.pdl_trigger()
             bx, by, split = grid.place(block)
             row, column = by * block_m, bx * block_n
             T.use_swizzle(8)
@@ -143,20 +145,14 @@ def fp8_gemm(m, n, k, epilogue=None, block_m=128, block_n=128, stages=4, threads
                 T.copy(B[column, step * BLOCK], b)
                 T.copy(A_scales[step, row], a_scales)
 
-            def b_scale_of(step, j):
-                return B_scales[(column + j) // BLOCK, step]
-
             first, end = share_of(steps, split, splits)
-            passes = sum_scaled(block_m, block_n, first, end, stages, load_a, load_others, b_scale_of)
-            if splits > 1:
+            passes = sum_scaled(block_m, block_n, column, first, end, stages, load_a, load_others, B_scales)
+            for i, j in T.Parallel(*passes[0][1].shape):
                 for start, total in passes:
-                    T.copy(total, parts[split, row + start, column])
-            else:
-                c = T.alloc_shared((block_m, block_n), epilogue.out_dtype)
-                for start, total in passes:
-                    for i, j in T.Parallel(*total.shape):
-                        c[start + i, j] = epilogue.apply(total[i, j], column + j, scale, bias)
-                T.copy(c, C[row, column])
+                    if splits > 1:
+                        parts[split, row + start + i, column + j] = total[i, j]
+                    else:
+                        C[row + start + i, column + j] = epilogue.apply(total[i, j], column + j, scale, bias)
         if splits > 1:
             merge(parts, C, epilogue, scale, bias)
 

@@ -4,12 +4,11 @@ Group `g` ends before row `offsets[g]`. Row `r` may be read from `gather[r]`, an
 """
 
 import math
-from itertools import product
 
 import tilewright
 import tilewright.language as T
 
-from .fp8_gemm import BLOCK, FP8, sum_scaled
+from .fp8_gemm import BLOCK, FP8, PASS_ROWS, sum_scaled
 from .grid import LARGEST_SIDE, Grid
 
 
@@ -74,10 +73,12 @@ def grouped_gemm(
     stages=3,
     threads=256,
     flat_grid=False,
+    halves=False,
 ):
     """C[scatter[r]] = A[gather[r]] @ op(B[group of r]), and zeros in C's other rows. `a_rows` and `rows` may be None.
 
-    fp8 has scales as in `fp8_gemm`, but those of A with any strides. A first launch deals the rows out to tiles.
+    fp8 has scales as in `fp8_gemm`, but those of A with any strides. A first launch deals the rows out to tiles. With
+    `halves`, a 16-bit tile that is at most half full is multiplied at half its height.
     """
     rows = T.dynamic("rows") if rows is None else rows
     a_rows = rows if not gather_dtype else T.dynamic("a_rows") if a_rows is None else a_rows
@@ -146,28 +147,38 @@ def grouped_gemm(
                 T.copy(B[group, column, step * BLOCK], b)
                 T.copy(tile_scales[tile, step, 0], a_scales)
 
-            def b_scale_of(step, j):
-                return B_scales[group, (column + j) // BLOCK, step]
+            c = T.alloc_shared((min(block_m, PASS_ROWS), panel), out_dtype)
+
+            @T.macro
+            def store(start, total):
+                for left in list(range(0, block_n, panel)):
+                    T.copy(total[:, left : left + panel], c[: total.shape[0], :])
+                    for i, j in T.Parallel(total.shape[0], panel):
+                        C[targets[tile, start + i], column + left + j] = c[i, j]
+
+            @T.macro
+            def multiply(a, b, height):
+                acc = T.alloc_fragment((height, block_n), "float32")
+                T.clear(acc)
+                for step in T.Pipelined(T.ceildiv(k, block_k), num_stages=stages):
+                    load_a(step, 0, a)
+                    b_at = (group, column, step * block_k) if transpose_b else (group, step * block_k, column)
+                    T.copy(B[b_at], b)
+                    T.gemm(a[:height, :], b, acc, transpose_B=transpose_b)
+                store(0, acc)
 
             if first < end:
                 if is_scaled:
-                    passes = sum_scaled(block_m, block_n, 0, steps, stages, load_a, load_others, b_scale_of)
+                    loads = load_a, load_others
+                    for start, total in sum_scaled(block_m, block_n, column, 0, steps, stages, *loads, B_scales, group):
+                        store(start, total)
                 else:
                     a = T.alloc_shared((block_m, block_k), dtype)
                     b = T.alloc_shared((block_n, block_k) if transpose_b else (block_k, block_n), dtype)
-                    acc = T.alloc_fragment((block_m, block_n), "float32")
-                    passes = [(0, acc)]
-                    T.clear(acc)
-                    for step in T.Pipelined(T.ceildiv(k, block_k), num_stages=stages):
-                        load_a(step, 0, a)
-                        b_at = (group, column, step * block_k) if transpose_b else (group, step * block_k, column)
-                        T.copy(B[b_at], b)
-                        T.gemm(a, b, acc, transpose_B=transpose_b)
-                c = T.alloc_shared((passes[0][1].shape[0], panel), out_dtype)
-                for (start, total), left in list(product(passes, range(0, block_n, panel))):
-                    T.copy(total[:, left : left + panel], c)
-                    for i, j in T.Parallel(*c.shape):
-                        C[targets[tile, start + i], column + left + j] = c[i, j]
+                    if halves and end - first <= block_m // 2:
+                        multiply(a, b, block_m // 2)
+                    else:
+                        multiply(a, b, block_m)
 
     return grouped_gemm
 

@@ -79,6 +79,8 @@ def int4_gemm(
         if splits > 1:
             parts = T.alloc_global((splits, m, n), "float32")
         with T.Kernel(*grid.extents, threads=threads) as block:
+            if splits > 1:
+                T.pdl_trigger()
             bx, by, split = grid.place(block)
             a = T.alloc_shared((block_m, BLOCK_K), dtype)
             packed = T.alloc_shared((block_n // line, line * WORDS), "int32")
