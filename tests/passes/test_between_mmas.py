@@ -170,6 +170,8 @@ def test_warpgroups_that_share_weights_meet_twice_and_fence_once(keys):
     meetings = [barrier for barrier in find(body, Barrier) if not barrier.number.variables]  # the others are turns
     assert (len(meetings), len(find(body, ProxyFence))) == (2, 1)
     assert planned(kernel).ping_pong == (keys == 64)
+    order = list(walk(body))
+    assert (order.index(meetings[0]) < order.index(find(body, WgmmaWait)[0])) == (keys == 64)
 
 
 @tilewright.jit

@@ -23,11 +23,13 @@ from tilewright.ir.expr import Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
-from tilewright.ir.tiles import Copy, Parallel, Reduce
+from tilewright.ir.tiles import Copy, Gemm, Parallel, Reduce
 from tilewright.ir.traverse import bound_by, branch, children, contains, effects, find, substitute_in, transform, walk
+from tilewright.layout import Layout
 from tilewright.nvidia.base import WARP
 from tilewright.nvidia.moves import AsyncCopy, AsyncWait
 from tilewright.nvidia.sync import Barrier, GridBarrier, WarpBarrier
+from tilewright.nvidia.tensor_core import WgmmaWait
 from tilewright.nvidia.tma import BulkWait, TensorLoad
 from tilewright.passes.context import Context
 from tilewright.passes.lower.matrix_moves import matrix_move
@@ -162,15 +164,27 @@ class _Placer:
             return (loop,), _Summary(everything, everything)
         parts = list(self._parts(loop.body, group, by_hand))
         jumps = contains(loop.body, Break, Continue)
-        body, summary = self._sequence(parts, group, _NOTHING)
-        if not (isinstance(loop, For) and loop.extent.high <= 1):
-            carried = everything if jumps else summary.pending
-            body, summary = self._sequence(
-                parts, group, carried, loop if isinstance(loop, For) else For(Var("iteration"), ZERO, loop.body)
-            )
+
+        def in_order(parts: list[_Part]) -> _Part:
+            body, summary = self._sequence(parts, group, _NOTHING)
+            if isinstance(loop, For) and loop.extent.high <= 1:
+                return body, summary
+            across = loop if isinstance(loop, For) else For(Var("iteration"), ZERO, loop.body)
+            return self._sequence(parts, group, everything if jumps else summary.pending, across)
+
+        choices = [in_order(parts)]
+        # While some warps' MMA runs and the others idle, a barrier is free, and may save one in the arithmetic.
+        if place := next((n for n, (part, _) in enumerate(parts, 1) if self._leaves_warps_idle(part, group)), 0):
+            place = next((n for n in range(place, len(parts)) if contains(parts[n][0], WgmmaWait)), place)
+            choices.insert(0, in_order([*parts[:place], ((Barrier(at=loop.at),), _BARRIER), *parts[place:]]))
+        body, summary = min(choices, key=lambda choice: len(find(choice[0], Barrier)))
         runs = isinstance(loop, For) and loop.extent.low > 0 and not jumps
         pending = everything | summary.pending if jumps else summary.pending
         return (replace(loop, body=body),), _Summary(summary.exposed, pending, summary.separates and runs)
+
+    def _leaves_warps_idle(self, part: Block, group: range) -> bool:
+        results = (self._kernel.layouts[s.c.buffer] for s in part if isinstance(s, Gemm) and s.unit == "wgmma")
+        return any(isinstance(layout, Layout) and layout.group != group for layout in results)
 
     def _branch(self, stmt: If, own: Footprint, group: range, by_hand: bool) -> _Part:
         diverges = diverges_in(stmt, group, self._uniformity)

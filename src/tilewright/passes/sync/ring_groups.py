@@ -1,4 +1,4 @@
-"""Takes the consumers' waits for a producer's rings out from between their MMAs, by having fewer and making them sooner.
+"""Takes the waits for a producer's rings out from between the MMAs, by having fewer and making them sooner.
 
 A tile joins the ring of another that is in use for all the MMAs that it feeds. Every tile is awaited no later and given
 back no earlier than before, which is legal as long as the loop's statements keep their order.
