@@ -100,3 +100,32 @@ def test_a_table_that_is_shorter_than_the_loop(mode, form):
     expected[:4] = x[:4] if form == "masked" else [np.pad(x[r, r:], (0, r)) for r in range(4)]
     mode.run(tilewright.compile(kernel), np.zeros(4, "int32"), np.float32(expected >= 0), x, y := 0 * x)
     np.testing.assert_array_equal(y, expected)
+
+
+@tilewright.jit
+def doubling(walk, reach):
+    """Each walk stays within the tensor, unless it is made to `reach` one element further."""
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def doubling(A: T.Tensor((n,), "int32"), B: T.Tensor((n,), "int32")):
+        with T.Kernel(n // 64 if walk == "whole tiles" else 3, threads=64) as block:
+            start = block * 64 + T.get_thread_binding()
+            if walk == "whole tiles":
+                B[start] = 2 * A[start + reach]
+            else:
+                for i in T.serial(start, n, 192):
+                    B[i] = 2 * A[i + reach]
+
+    return doubling
+
+
+@every_mode
+@pytest.mark.parametrize("reach", [0, 1])
+@pytest.mark.parametrize("walk", ["whole tiles", "strides"])
+def test_bounds_that_a_quotient_keeps_need_no_test(mode, walk, reach):
+    memory, b = np.arange(1, 450, dtype="i4"), np.zeros(448, "i4")
+    mode.run(kernel := doubling(walk, reach), memory[:448], b)
+    assert b.tolist() == [2 * value for value in [*range(1, 449), 0][reach:][:448]]
+    body = kernel.get_kernel_source(arch="sm_90a").partition("__global__")[2]
+    assert "if (" not in body and ("?" in body) == bool(reach)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 
 from tilewright.ir.arithmetic import FALSE, TRUE, all_of, apply, less, negate, substitute
 from tilewright.ir.dtypes import INDEX, INT32
-from tilewright.ir.expr import Expr, Op, Var
+from tilewright.ir.expr import Const, Expr, Op, Var
 from tilewright.ir.integers import as_position, is_count
 from tilewright.ir.sums import linear, split
 
@@ -38,6 +38,18 @@ def least(index: Expr, extents: Mapping[Var, Expr]) -> Expr | None:
     return substitute(
         index, {var: (extent - 1) * int(terms[var] < 0) for var, extent in extents.items() if var in terms}
     )
+
+
+def without_quotient(index: Expr) -> Expr:
+    """A stand-in whose range holds the index's, and in which `n - n // 4 * 4` has become `n % 4`."""
+    for atom, scale in split(index)[0].items():
+        match atom:
+            case Op(name="floordiv", args=(whole, Const(value=int(by)))) if scale < 0 < by:
+                for var, step in split(whole)[0].items():
+                    if isinstance(var, Var) and step == 1 and var not in (rest := whole - var).variables:
+                        quotient = Var("quotient", INDEX, atom.low, atom.high)
+                        return substitute(index, {var: quotient * by + Var.below("remainder", by) - rest})
+    return index
 
 
 def throughout(condition: Expr, extents: Mapping[Var, Expr]) -> Expr:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.analysis.conditions import conjuncts, least, margin
+from tilewright.analysis.conditions import conjuncts, least, margin, without_quotient
 from tilewright.ir.arithmetic import TRUE, all_of, negate, product, select, with_args
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import UINT8
@@ -80,7 +80,11 @@ class _Lowering:
         if any((gap - (other - 1) * _ratio(gap, other)).low > 0 for other in known):
             return True
         worst = least(gap, {var: self._extents[var] for var in gap.variables if var in self._extents})
-        return worst is not None and self._context.informed(worst).low > 0
+        if worst is not None and self._context.informed(worst).low > 0:
+            return True
+        for var in [var for var in reversed(self._extents) if var in gap.variables]:  # an extent may use outer indices
+            gap = without_quotient(least(gap, {var: self._extents[var]}) or gap)
+        return gap.low > 0
 
     def expr(self, expr: Expr, known: Known) -> Expr:
         if not expr.buffers:
