@@ -1,19 +1,19 @@
 """Keeps a small local array in registers though a thread chooses among its elements at run time.
 
-    x = a[k * 4 + v]        ->      x = a[v] if k == 0 else a[4 + v] if k == 1 else a[8 + v]
+    x = a[k * 4 + v]        ->      x = a[v] if k < 1 else a[4 + v] if k < 2 else a[8 + v]
 
 A register cannot be addressed, so one such index would move the whole array to memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
+from typing import NamedTuple
 
 from tilewright.analysis.accesses import elements
 from tilewright.ir import dtypes
-from tilewright.ir.arithmetic import ZERO, equal, nodes, select
+from tilewright.ir.arithmetic import ZERO, equal, less, nodes, select
 from tilewright.ir.buffers import Scope
 from tilewright.ir.expr import Address, Element, Expr, Load, Var
 from tilewright.ir.program import Kernel
@@ -27,8 +27,16 @@ from tilewright.passes.rewriting import repeat, temporary
 MOST_CHOICES = 8
 WORD_BYTES = 4
 
-_Choices = list[tuple[Expr, Expr]]
-"""Each condition, with the index under it. The last holds if no other does."""
+
+class _Choice(NamedTuple):
+    """Where `chooser` has this value, the element is at `place`."""
+
+    chooser: Expr
+    value: int
+    place: Expr
+
+
+_Choices = list[_Choice]
 
 
 def choose_registers(kernel: Kernel, context: Context) -> Kernel:
@@ -53,7 +61,7 @@ def choose_registers(kernel: Kernel, context: Context) -> Kernel:
 
     def load(element: Element) -> Expr:
         found = choices.get(element)
-        return _selected([(test, element.buffer.load(index)) for test, index in found]) if found else element
+        return _selected(found, element.buffer.load) if found else element
 
     body = map_elements(transform(kernel.body, rule), {element.buffer for element in choices}, load)
     return replace(kernel, body=body)
@@ -83,21 +91,23 @@ def _choices(element: Element, constant: set[Var]) -> _Choices:
         if isinstance(element, Address) or size > MOST_CHOICES:
             return []
         varying, fixed, values = index, ZERO, range(size)
-    return [(equal(varying, value), fixed + value) for value in values]
+    return [_Choice(varying, value, fixed + value) for value in values]
 
 
-def _selected(values: list[tuple[Expr, Expr]]) -> Expr:
-    return reduce(
-        lambda otherwise, choice: select(choice[0], choice[1], otherwise), reversed(values[:-1]), values[-1][1]
-    )
+def _selected(choices: _Choices, value_at: Callable[[Expr], Expr]) -> Expr:
+    """By halves. Of a chain of tests for equality, NVRTC makes branches."""
+    if (middle := len(choices) // 2) == 0:
+        return value_at(choices[0].place)
+    is_earlier = less(choices[middle].chooser, choices[middle].value)
+    return select(is_earlier, _selected(choices[:middle], value_at), _selected(choices[middle:], value_at))
 
 
 def _store(store: Store, choices: _Choices) -> Iterator[Stmt]:
     value = Var("stored", store.value.dtype)
     yield Let(value, store.value, at=store.at)
-    for test, index in choices:
+    for chooser, case, index in choices:
         place = store.target.buffer.load(index)
-        yield Store(place, select(test, value, place), at=store.at)
+        yield Store(place, select(equal(chooser, case), value, place), at=store.at)
 
 
 def _moves_words(stmt: Stmt, operand: object) -> bool:
@@ -114,7 +124,7 @@ def _move(move: VectorMove, choices: _Choices) -> Block:
     held, packed = temporary(f"{array.name}_chosen", count, dtypes.UINT32), 8 * WORD_BYTES // array.dtype.bits
 
     def pick(word: Expr) -> Block:
-        value = _selected([(test, words.load(index // packed + word)) for test, index in choices])
+        value = _selected(choices, lambda index: words.load(index // packed + word))
         return (Store(Load(held, (word,)), value, at=move.at),)
 
     return (*repeat("word", count, pick), replace(move, source=held.address(0)))
