@@ -72,7 +72,9 @@ def tiled_layout(
         rounds = [-(-count // share) for count, share in zip(counts, shares)]
         padded = sum(count % share != 0 for count, share in zip(counts, shares))
         # A row within one warp is as well coalesced as a longer one, and reduces by shuffles alone.
-        return prod(rounds), padded, shares[-1] * -(padded > 0), -min(shares[0], WARP), shares[0]
+        row = -min(shares[0], WARP), shares[0]
+        # With the inner axes spread first, a thread holds less of what the outer ones have in common.
+        return prod(rounds), padded, shares[-1] * -(padded > 0), *row, *(-share for share in shares[1:-2])
 
     # Long lists of axes are cut short: the first few offer enough choice. The last share is that of the replicas.
     shares = min(_factorings(len(group), min(len(spread), 4) + 1), key=lambda s: cost(_padded(s, len(spread))))
