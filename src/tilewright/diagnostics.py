@@ -161,6 +161,7 @@ TOPICS = {
     "tma_load": "pipeline",
     "producer": "pipeline",
     "prefetch": "pipeline",
+    "warm_cache": "access",
     "copying_producer": "pipeline",
     "overlap": "overlap",
     "mma_in_flight": "overlap",

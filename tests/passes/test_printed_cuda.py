@@ -249,3 +249,25 @@ def test_such_a_vector_lands_in_its_place(dtype, columns):
     x = (np.arange(5 * columns).reshape(5, columns) % 101).astype(dtype)
     on_host.run(text, 5, 32, {"X": x, "Y": (y := np.zeros_like(x)), "rows": 5})
     np.testing.assert_array_equal(y, x[::-1] + 1)
+
+
+@every_mode
+def test_an_array_stays_in_registers_under_a_test_of_its_index(mode):
+    @T.prim_func
+    def kernel(A: T.Tensor((128, 16), "float32"), B: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            held, tx = T.alloc_local((16,), "float32"), T.get_thread_binding()
+            T.clear(held)
+            for half in T.unroll(2):
+                if half == tx // 2 % 2:
+                    for k in T.vectorized(8):
+                        held[half * 8 + k] = A[tx, k]
+            total = T.alloc_var("float32")
+            for k in T.unroll(16):
+                total += held[k] * k
+            B[tx] = total
+
+    a, b = np.ones((128, 16), "f4"), np.zeros(128, "f4")
+    mode.run(compiled := tilewright.compile(kernel), a, b)
+    assert b.tolist() == [28, 28, 92, 92] * 32
+    assert compiled.resources("sm_90a")[0].stack_bytes == 0

@@ -34,7 +34,7 @@ def transpose(pitch):
             for row in T.serial(32):
                 tile[row, thread] = x[row, thread]  # rows
             for row in T.serial(32):
-                y[row, thread] = tile[thread, row]  # columns
+                y[31 - row, thread] = tile[thread, 31 - row]  # columns
         with T.Kernel(1, threads=32):
             thread = T.get_thread_binding()
             z[thread] = y[thread, 0]  # strided

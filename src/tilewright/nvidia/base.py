@@ -7,6 +7,7 @@ from typing import ClassVar, Protocol
 
 from tilewright._records import Value
 from tilewright.cuda.architecture import Architecture
+from tilewright.ir.buffers import Buffer
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.expr import Element, Expr, Var
 from tilewright.ir.program import TensorMap
@@ -23,6 +24,8 @@ class Writer(Protocol):
     has_mbarriers: bool
     has_cutlass: bool
     """Whether the user's CUDA has its number types from CUTLASS."""
+    escaping: frozenset[Buffer]
+    """Read-only tensors whose addresses go to inline PTX. NVRTC then fears that any store may change them."""
 
     def expr(self, expr: Expr) -> str:
         """Text to stand alone, as an argument or between brackets."""

@@ -8,12 +8,28 @@ from typing import Any, Literal
 from tilewright.ir.arithmetic import TRUE, ZERO, fits
 from tilewright.ir.buffers import Scope
 from tilewright.ir.dtypes import INT32
-from tilewright.ir.expr import Address, Expr, Load
+from tilewright.ir.expr import Address, Element, Expr, Load
 from tilewright.nvidia.base import WARP, Instruction, Writer, ptx, registers, wide, word
 from tilewright.nvidia.machine import CHUNK_BYTES, Machine, np
 
 _VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 READ_AHEAD_BYTES = 256
+
+
+def read_only_load(out: Writer, source: Element, c_type: str, size_bytes: int) -> str:
+    """The text of a load that the compiler may move past stores, and need not repeat."""
+    count, bits = (size_bytes // 4, 32) if size_bytes > 4 else (1, 8 * size_bytes)
+    word_type, constraint = ("unsigned", "r") if bits == 32 else ("unsigned short", "h")
+    slots = ", ".join(f"%{n}" for n in range(count))
+    text = f"ld.global.nc{f'.v{count}' * (count > 1)}.u{bits} {f'{{{slots}}}' if count > 1 else slots}, [%{count}];"
+    results = ", ".join(f'"={constraint}"(y.words[{n}])' for n in range(count))
+    definition = (
+        f"TW_INLINE {c_type} $NAME(const void* at) {{\n"
+        f"    union {{ {word_type} words[{count}]; {c_type} value; }} y;\n"
+        f'    asm("{text}" : {results} : "l"(at));\n'
+        "    return y.value;\n}"
+    )
+    return f"{out.helper('load_read_only', definition)}({out.pointer(source)})"
 
 
 class VectorMove(Instruction):
@@ -36,6 +52,8 @@ class VectorMove(Instruction):
             return ptx(out, f"load_ahead_x{count}", text, *operands, touches_memory=False)
         vector = _VECTOR_TYPES[self.size_bytes]
         value = f"*(const {vector}*){out.pointer(self.source)}" if self.source else "{}"
+        if self.source and self.source.buffer.root in out.escaping:
+            value = read_only_load(out, self.source, vector, self.size_bytes)
         tensor, offset = self.target.buffer, self.target.args[0] if self.target.args else ZERO
         count = self.size_bytes * 8 // tensor.dtype.bits
         if tensor.scope is Scope.GLOBAL and not fits(offset, INT32) and offset.divisor % count == 0:

@@ -31,7 +31,7 @@ from tilewright.passes.lower.prologue import add_prologue, free_registers
 from tilewright.passes.lower.read_ahead import read_ahead
 from tilewright.passes.lower.register_choices import choose_registers
 from tilewright.passes.lower.sub_byte import unpack_sub_bytes
-from tilewright.passes.lower.unrolling import limit_unrolling
+from tilewright.passes.lower.unrolling import batch_loads, limit_unrolling
 from tilewright.passes.lower.vectorize import vectorize
 from tilewright.passes.lower.verify import check_instructions
 from tilewright.passes.normalize import verify as tile
@@ -93,6 +93,7 @@ from tilewright.passes.sync.pack_shared import SharedMemoryExceeded, open_pool, 
 from tilewright.passes.sync.proxy_fences import place_proxy_fences
 from tilewright.passes.sync.register_trades import check_register_trades
 from tilewright.passes.sync.roles import split_roles
+from tilewright.passes.sync.warm_cache import warm_cache
 
 Observer = Callable[[str, Program], None]
 
@@ -146,6 +147,7 @@ _SYNC = (
     pack_shared,
     place_barriers,
     place_proxy_fences,
+    warm_cache,
     check_register_trades,
     split_roles,
     open_pool,
@@ -167,6 +169,7 @@ _LOWER = (
     pack_lanes,
     choose_registers,
     read_ahead,
+    batch_loads,
     limit_unrolling,
     free_registers,
     check_instructions,

@@ -8,7 +8,7 @@ from tilewright.cuda.architecture import Architecture
 from tilewright.ir.arithmetic import fits, maximum, minimum
 from tilewright.ir.buffers import Buffer, is_always_safe
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT16, INT32, INT64, POINTER, DType
-from tilewright.ir.expr import Address, Const, Element, Expr, Intrinsic, Op, Sum, Var
+from tilewright.ir.expr import Address, Const, Element, Expr, Intrinsic, Load, Op, Sum, Var
 from tilewright.ir.operators import COMPARISONS, SYMBOLS
 from tilewright.ir.printer import Names
 from tilewright.ir.program import TensorMap
@@ -16,6 +16,7 @@ from tilewright.ir.sums import join, linear, split
 from tilewright.nvidia import scalar
 from tilewright.nvidia.base import Writer
 from tilewright.nvidia.codegen.names import RESERVED, identifier
+from tilewright.nvidia.moves import read_only_load
 from tilewright.nvidia.scalar import stored_type
 
 _INTEGERS = {4: "char", 8: "char", 16: "short", 32: "int", 64: "long long"}
@@ -54,6 +55,7 @@ class ExpressionWriter(Writer):
         self.arch, self.helpers, self._taken, self.has_mbarriers = arch, helpers, taken, has_mbarriers
         self.has_cutlass = helpers.has_cutlass
         self._names = Names(RESERVED)
+        self.escaping: frozenset[Buffer] = frozenset()
         self.unrolled: set[Var] = set()
         """Indices of unrolled loops. Their terms go last, where they fold into constants beside a common rest."""
 
@@ -111,6 +113,8 @@ class ExpressionWriter(Writer):
             return self.name(expr)
         if isinstance(expr, Const):
             return scalar.constant(self, expr.value, stored_type(expr))
+        if isinstance(expr, Load) and expr.buffer.root in self.escaping:
+            return read_only_load(self, expr, self.type(expr.dtype), expr.dtype.bytes)
         if isinstance(expr, Element):
             return f"({self.pointer(expr)})" if isinstance(expr, Address) else self._element(expr)
         if isinstance(expr, Sum):
@@ -140,9 +144,11 @@ class ExpressionWriter(Writer):
         return atom.variables <= self.unrolled and not atom.buffers
 
     def _sum(self, total: Sum) -> str:
-        terms = sorted(
-            zip(total.args, total.coefficients), key=lambda t: (self._is_unrolled(t[0]), t[1] < 0, -abs(t[1]))
-        )
+        def order(term: tuple[Expr, int]) -> tuple[int, ...]:
+            atom, scale = term
+            return self._is_unrolled(atom), not self.unrolled.isdisjoint(atom.variables), scale < 0, -abs(scale)
+
+        terms = sorted(zip(total.args, total.coefficients), key=order)
         reach = abs(total.constant) + sum(abs(scale) * max(-atom.low, atom.high) for atom, scale in terms)
         if reach > INT64.largest:
             return scalar.convert(self, self._unsigned_sum(terms, total.constant), INT64, stored_type(total))

@@ -21,6 +21,7 @@ from tilewright.nvidia.codegen.expressions import ExpressionWriter, Helpers, bar
 from tilewright.nvidia.codegen.preludes import declarations, without_host_headers
 from tilewright.nvidia.escapes import Extern, c_string
 from tilewright.nvidia.mbarrier import MbarrierInstruction
+from tilewright.nvidia.moves import AsyncCopy, Prefetch
 from tilewright.nvidia.scalar import stored_type
 from tilewright.nvidia.tensor_core import Wgmma
 
@@ -77,6 +78,8 @@ class _KernelWriter:
     def __init__(self, kernel: Kernel, arch: Architecture, helpers: Helpers, taken: frozenset[str]) -> None:
         self._kernel = kernel
         self._out = ExpressionWriter(arch, helpers, taken, contains(kernel.body, MbarrierInstruction))
+        handed = [*(s.element for s in find(kernel.body, Prefetch)), *(s.source for s in find(kernel.body, AsyncCopy))]
+        self._out.escaping = frozenset(e.buffer.root for e in handed if is_read_only(e.buffer.root, kernel))
         self._buffers = buffers_in(kernel.body)
         self._views: dict[Buffer | None, list[Buffer]] = {}
         for buffer in self._buffers:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.analysis.signals import is_opaque
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import ZERO
 from tilewright.ir.dtypes import UINT32
 from tilewright.ir.expr import Const
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Stmt
-from tilewright.ir.traverse import walk
+from tilewright.ir.traverse import find, walk
 from tilewright.nvidia.base import WARP
+from tilewright.nvidia.escapes import Extern
 from tilewright.nvidia.sync import NAMED_BARRIERS, Barrier, BarrierArrive, WarpBarrier
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import rewrite
@@ -20,8 +22,11 @@ from tilewright.passes.rewriting import rewrite
 def name_group_barriers(kernel: Kernel, context: Context) -> Kernel:
     named = [stmt.number for stmt in walk(kernel.body) if isinstance(stmt, Barrier | BarrierArrive)]
     bounded = [number for number in named if number.high - number.low < NAMED_BARRIERS]
-    # Programs count up from the low numbers, so the compiler's own count down from the high ones.
     free = [n for n in range(1, NAMED_BARRIERS) if not any(number.low <= n <= number.high for number in bounded)]
+    # A block reserves all barriers up to its highest, out of the 64 of a multiprocessor. But numbers that cannot be
+    # told here are most likely low ones.
+    if len(bounded) == len(named) and not any(map(is_opaque, find(kernel.body, Extern))):
+        free.reverse()
     numbers: dict[range, int] = {}
 
     def rule(stmt: Stmt, group: range) -> Block | None:

@@ -3,7 +3,8 @@
     for v in range(8):                       if thread < 384:
         if 8 * thread + v < 3072: ...   ->       for v in range(8): ...
 
-A term that is too small to change the outcome is dropped. A test that is then the same throughout leaves the loop.
+A term that is too small to change the outcome is dropped. A test that is then the same throughout leaves the loop,
+and so does one around all of a serial loop's body, whose iterations NVRTC would otherwise keep apart.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ def lift_lane_tests(kernel: Kernel, context: Context) -> Kernel:
 
 def _lifted(loop: Stmt) -> Block | None:
     match loop:
+        case For(kind="serial", body=(If(otherwise=()) as only,)) if _is_same_throughout(only.condition, loop):
+            return branch(only.condition, (replace(loop, body=only.then),))
         case For(kind="unrolled", body=(Store(value=Op(name="select", args=(test, *values))) as store,)):
             # Narrow floats are computed in pairs only where that is done under no condition.
             if loop.var in test.variables or store.target.dtype.bits > 16 or not any(map(_is_computed, values)):
@@ -46,6 +49,10 @@ def _lifted(loop: Stmt) -> Block | None:
         return (_lifted(inner) or (inner,)) if body else ()
 
     return branch(test, around(only.then), renew(around(only.otherwise)))
+
+
+def _is_same_throughout(test: Expr, loop: For) -> bool:
+    return loop.var not in test.variables and not test.buffers and loop.extent.low > 0
 
 
 def _is_computed(value: Expr) -> bool:

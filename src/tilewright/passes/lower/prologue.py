@@ -15,6 +15,7 @@ from tilewright.ir.traverse import (
     branch,
     buffers_in,
     contains,
+    find,
     substitute_in,
     transform,
 )
@@ -23,7 +24,7 @@ from tilewright.nvidia.mbarrier import MbarrierInit, MbarrierInitFence
 from tilewright.nvidia.sync import Barrier, LaunchWait
 from tilewright.nvidia.tensor_core import Wgmma
 from tilewright.nvidia.tma import PrefetchMap
-from tilewright.nvidia.warp import Shuffle
+from tilewright.nvidia.warp import Exchange, Shuffle
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import is_among
 from tilewright.passes.schedule.register_budget import TYPICAL_SM_COUNT
@@ -47,8 +48,9 @@ def add_prologue(kernel: Kernel, context: Context) -> Kernel:
     body = transform(
         body, lambda s: replace(s, test=is_among(kernel.thread, s.threads)) if isinstance(s, Role) else None
     )
-    if contains(body, Wgmma) and kernel.threads % WARP == 0:
-        # ptxas keeps descriptors in uniform registers only if it can tell that the warp's number is uniform.
+    if (contains(body, Wgmma) or contains(find(body, Role), Exchange)) and kernel.threads % WARP == 0:
+        # Unless ptxas can tell that the warp's number is uniform, it keeps descriptors out of uniform registers, and
+        # tests before each of a role's shuffles that the warp has not split.
         shuffled, warp = Var("warp_number", INT32), Var.below("warp", kernel.threads // WARP)
         body = (
             Shuffle(shuffled, "index", cast(kernel.thread // WARP, INT32), Const(0, INT32), at=at),
@@ -63,5 +65,6 @@ def free_registers(kernel: Kernel, context: Context) -> Kernel:
     blocks = -(-product(kernel.grid).high // TYPICAL_SM_COUNT)
     is_alone = 2 * kernel.shared_bytes > context.arch.shared_bytes_per_sm
     is_small = 0 < blocks * kernel.threads <= 512 and kernel.read_early is None  # or it shares with other kernels
-    few = (is_alone or is_small) and not kernel.blocks_per_sm and not kernel.cooperative
-    return replace(kernel, blocks_per_sm=1) if few else kernel
+    # A cooperative grid must fit at once, and cards without `wgmma` may have far fewer multiprocessors.
+    few = blocks == 1 and "wgmma" in context.arch.features if kernel.cooperative else is_alone or is_small
+    return replace(kernel, blocks_per_sm=1) if few and not kernel.blocks_per_sm else kernel

@@ -5,13 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.analysis.accesses import elements
+from tilewright.analysis.conditions import conjuncts
+from tilewright.analysis.liveness import may_jump
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.buffers import Scope
-from tilewright.ir.expr import Var
+from tilewright.ir.expr import Const, Op, Var
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, For, Let, Stmt
-from tilewright.ir.traverse import children, find, transform
+from tilewright.ir.statements import Block, For, If, Let, Stmt
+from tilewright.ir.traverse import children, effects, find, transform
+from tilewright.nvidia.base import Instruction
+from tilewright.nvidia.moves import VectorMove
 from tilewright.passes.context import Context
+from tilewright.passes.rewriting import written_out
 
 MOST_UNROLLED = 200_000
 """Statements of one thread."""
@@ -21,6 +26,28 @@ WORTH_UNROLLING = 1024
 
 
 ROLLED_FACTOR = 16
+
+
+def batch_loads(kernel: Kernel, context: Context) -> Kernel:
+    """Unrolls short loops that load from tensors, and lets ptxas spend registers on having those loads in flight."""
+    if not any(map(_only_waits_for_loads, find(kernel.body, For))):
+        return kernel
+
+    def rule(loop: Stmt) -> Stmt | None:
+        if not isinstance(loop, For) or not _only_waits_for_loads(loop):
+            return None
+        return replace(loop, kind="unrolled") if loop.extent.high * _size(loop.body) <= WORTH_UNROLLING // 2 else None
+
+    blocks = kernel.blocks_per_sm or int(not kernel.cooperative)
+    return replace(kernel, body=transform(kernel.body, rule), blocks_per_sm=blocks)
+
+
+def _only_waits_for_loads(loop: For) -> bool:
+    if loop.kind != "serial" or (loop.unroll and not loop.stages) or not isinstance(loop.extent, Const):
+        return False
+    loads = any(buffer.scope is Scope.GLOBAL for buffer in effects(loop).reads - effects(loop).writes)
+    is_plain = all(isinstance(stmt, VectorMove) for stmt in find(loop.body, Instruction))
+    return loads and is_plain and 1 < loop.extent.value <= ROLLED_FACTOR
 
 
 def limit_unrolling(kernel: Kernel, context: Context) -> Kernel:
@@ -35,7 +62,7 @@ def limit_unrolling(kernel: Kernel, context: Context) -> Kernel:
         context.remark("unrolling", message, loop.at, fix="write it as a shorter unrolled loop inside a T.serial one")
         return replace(loop, kind="serial", unroll=max(min(WORTH_UNROLLING // _size(loop.body), ROLLED_FACTOR), 1))
 
-    body = transform(kernel.body, rule)
+    body = transform(transform(kernel.body, _if_pinned), rule)
     if (size := _size(body)) > MOST_UNROLLED:
         raise ProgramError(
             f"unrolled, the kernel would have {size:,} statements; the limit is {MOST_UNROLLED:,}",
@@ -43,6 +70,17 @@ def limit_unrolling(kernel: Kernel, context: Context) -> Kernel:
             fix="use T.serial in place of T.unroll, or smaller fragments",
         )
     return replace(kernel, body=body)
+
+
+def _if_pinned(loop: Stmt) -> Block | None:
+    """Under `if i == n`, NVRTC writes `a[n]` for `a[i]` before it unrolls, and the array then leaves its registers."""
+    if not isinstance(loop, For) or loop.kind != "unrolled" or not 1 < _copies(loop) <= ROLLED_FACTOR:
+        return None
+    tests = ((test, stmt) for stmt in find(loop.body, If) for test in conjuncts(stmt.condition))
+    pinning = [s for test, s in tests if isinstance(test, Op) and test.name == "eq" and loop.var in test.args]
+    if not pinning or not _chooses_registers(replace(loop, body=tuple(pinning))):
+        return None
+    return None if may_jump(loop.body) else written_out(loop)
 
 
 def _copies(stmt: Stmt) -> int:

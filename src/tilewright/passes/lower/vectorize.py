@@ -4,6 +4,8 @@
         B[base + v] = f(A[base + v])   ->    for v in range(8): b[v] = f(a[v])
                                              store b as 16 bytes at B[base]
 
+A serial loop that walks along memory is cut into such loops too.
+
 An access moves out of the loop if it is contiguous and aligned, if the conditions on it are the same for all lanes, and
 if nothing else in the loop can see the difference. Where a bound may fall inside a vector, that vector is done by the
 scalar loop. Narrow loads that are not aligned are left to `realignment`.
@@ -39,7 +41,18 @@ from tilewright.ir.expr import Address, Const, Element, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Stmt, Store
 from tilewright.ir.sums import split
-from tilewright.ir.traverse import branch, effects, expressions, map_expressions, renew, substitute_in, transform, walk
+from tilewright.ir.traverse import (
+    branch,
+    effects,
+    expressions,
+    find,
+    map_blocks,
+    map_expressions,
+    renew,
+    substitute_in,
+    transform,
+    walk,
+)
 from tilewright.nvidia.atomics import Atomic, VectorAtomicAdd
 from tilewright.nvidia.base import Instruction
 from tilewright.nvidia.moves import AsyncCopy, VectorMove
@@ -48,6 +61,8 @@ from tilewright.passes.lower.realignment import Realigner, needs_realigning
 from tilewright.passes.rewriting import repeat, temporary, written_out
 
 WIDEST = 32
+MOST_UNROLLED_STEPS = 512
+"""Statements of a serial loop, over all of its iterations."""
 _Move = Callable[..., Instruction]
 _STEERED = Obstacle(
     "the loop jumps, synchronises or makes a call that may have effects", "move that to a loop of its own"
@@ -97,6 +112,20 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
         _remark_on_scalars(stmt, result, _ENTANGLED, context)
         return result if vectorizer.widened else (scalar,)
 
+    def in_runs(stmt: Stmt) -> Block | None:
+        """A serial loop that walks along memory. Its lanes stay in order, so it needs no promise."""
+        if not isinstance(stmt, For) or not context.options.vectorize or (width := _run_of(stmt)) < 2:
+            return None
+        lane = Var.below(stmt.var.name, width := _within_swizzles(stmt, width))
+        vectorizer = _Vectorizer(lane, stmt.body[0] if len(stmt.body) == 1 else stmt, None, context)
+
+        def vector(number: Expr) -> Block:
+            return vectorizer.loop(substitute_in(stmt.body, {stmt.var: number * width + lane}))
+
+        is_brief = stmt.kind == "unrolled" or stmt.extent.high * len(list(walk(stmt.body))) <= MOST_UNROLLED_STEPS
+        result = repeat("run", stmt.extent // width, vector, "unrolled" if is_brief else "serial")
+        return result if vectorizer.widened else None
+
     def single(stmt: Stmt) -> Block | None:
         """A store that stayed scalar can still be asynchronous, if its element is large enough."""
         if not isinstance(stmt, Store) or not stmt.is_async:
@@ -106,8 +135,34 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
             return (replace(stmt, is_async=False),)
         return (AsyncCopy(_address(stmt.target), _address(source), source.dtype.bytes, valid, at=stmt.at),)
 
-    body = transform(transform(kernel.body, rule), single)
+    body = transform(transform(_outside_vectors(kernel.body, in_runs), rule), single)
     return replace(kernel, body=realigner.with_ends(body, kernel.read_early))
+
+
+def _outside_vectors(block: Block, rule: Callable[[Stmt], Block | None]) -> Block:
+    """Applies the rule to each loop, but for those that a vectorized loop around them will write out."""
+
+    def visit(stmt: Stmt) -> Block:
+        if isinstance(stmt, For) and stmt.kind == "vectorized" and all(map(is_short, find(stmt.body, For))):
+            return (stmt,)
+        return rule(stmt) or (map_blocks(stmt, lambda inner: _outside_vectors(inner, rule)),)
+
+    return tuple(new for stmt in block for new in visit(stmt))
+
+
+def _run_of(loop: For) -> int:
+    """How many iterations of a plain serial loop fill a vector of each tile or tensor that it walks along."""
+    if loop.kind not in ("serial", "unrolled") or loop.unroll or not isinstance(loop.extent, Const):
+        return 1
+    if not all(isinstance(s, Let | Store | If) for s in walk(loop.body)):
+        return 1
+    if any(store.is_async for store in find(loop.body, Store)):
+        return 1
+    lane, sizes = Var.below("lane", 2), []
+    for element in elements(loop.body, Scope.GLOBAL, Scope.SHARED):
+        pair = substitute(element.args[0], {loop.var: Var.below("pair", loop.extent // 2) * 2 + lane})
+        sizes += [element.dtype.bits] * (lane not in (pair - lane).variables)
+    return gcd(loop.extent.value, 8 * VECTOR_BYTES // min(sizes)) if sizes and min(sizes) >= 8 else 1
 
 
 def _short_written_out(loop: Stmt) -> Block | None:
@@ -189,7 +244,7 @@ def _reads(expr: Expr, path: tuple[Expr, ...]) -> Iterator[_Use]:
 
 
 class _Vectorizer:
-    def __init__(self, lane: Var, origin: For, realigner: Realigner, context: Context) -> None:
+    def __init__(self, lane: Var, origin: Stmt, realigner: Realigner | None, context: Context) -> None:
         self._lane, self._width, self._at, self._context = lane, lane.high + 1, origin.at, context
         self._realigner, self.widened = realigner, False
 
@@ -222,7 +277,7 @@ class _Vectorizer:
         match body:
             case (If() as only,) if self._is_fixed(only.condition, body):
                 return branch(only.condition, self.loop(only.then), self.loop(only.otherwise))
-        if realigned := self._realign(body):
+        if self._realigner and (realigned := self._realign(body, self._realigner)):
             return realigned
         if not bounds:
             return self._widen(body)
@@ -245,7 +300,7 @@ class _Vectorizer:
                     found[test] = guards
         return found
 
-    def _realign(self, body: Block) -> Block:
+    def _realign(self, body: Block, realigner: Realigner) -> Block:
         loads: list[Stmt] = []
         lanes: dict[Expr, Expr] = {}
         for element, group in _by_element(_uses(body, ())).items():
@@ -257,7 +312,7 @@ class _Vectorizer:
             ):
                 held = temporary(f"{element.buffer.name}_lanes", self._width, element.dtype)
                 wanted = all_of(filter(is_always_safe, self._fixed_tests(group, body)))
-                loads += self._realigner.load(held, start, wanted, self._at)
+                loads += realigner.load(held, start, wanted, self._at)
                 lanes[element], self.widened = held.load(self._lane), True
         change = rewriter(lambda e: lanes.get(e, e), lambda e: e.buffers)
         return (*loads, *self.loop(map_expressions(body, change))) if lanes else ()

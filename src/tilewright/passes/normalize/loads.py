@@ -16,6 +16,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.dependence import anchor_in
+from tilewright.analysis.liveness import overwrites
 from tilewright.analysis.signals import has_opaque
 from tilewright.analysis.slicing import project
 from tilewright.analysis.tile_loads import as_copy, is_tile_load, masked
@@ -41,6 +43,7 @@ from tilewright.ir.traverse import (
 )
 from tilewright.passes.context import Context, Tactic
 from tilewright.passes.normalize.fills import Fill, fills_of, joined
+from tilewright.passes.rewriting import rewrite_blocks
 
 Staged = dict[Buffer, Fill]
 
@@ -53,7 +56,18 @@ def normalize_loads(kernel: Kernel, context: Context) -> Kernel:
     while idle := normalizer.idle_stagings(effects(*body).reads):
         body = transform(body, lambda stmt: () if stmt in idle else None)
         normalizer.stagings = {stmt: tile for stmt, tile in normalizer.stagings.items() if stmt not in idle}
-    return replace(kernel, body=body)
+    return replace(kernel, body=rewrite_blocks(body, _without_replaced_loads))
+
+
+def _without_replaced_loads(block: Block) -> Iterator[Stmt]:
+    """A tile that is loaded again before anything has looked at it."""
+    for position, stmt in enumerate(block):
+        if isinstance(stmt, Copy) and stmt.mode == "sync" and is_tile_load(stmt):
+            tile = stmt.target.buffer.root
+            later = (s for s in block[position + 1 :] if tile in effects(s).buffers or anchor_in((s,)))
+            if (user := next(later, None)) and overwrites(user, tile):
+                continue
+        yield stmt
 
 
 @dataclass
@@ -90,7 +104,7 @@ class _Normalizer:
             if fills and len(fills) == 1 and (source := self._staging(fills[0], staged)):
                 staged = staged | {source.buffer: source}
                 self.stagings[stmt] = source.buffer
-            if not (fills and self._finds_loads and all(fill.buffer.scope is Scope.SHARED for fill in fills)):
+            if not (fills and self._finds_loads and all(map(self._may_run_ahead, fills))):
                 parts.append(_Part((stmt,), staged))
             elif len(fills) > 1 and any(self._load(fill, staged) for fill in fills):
                 for fill in fills:
@@ -107,6 +121,11 @@ class _Normalizer:
         fills = fills_of(stmt)
         varies = any(self._uniformity.varies(fill.target, fill.value, fill.guard) for fill in fills or ())
         return None if varies else fills
+
+    def _may_run_ahead(self, fill: Fill) -> bool:
+        """One formula for a load that cannot would only be slower than the program's own branches."""
+        tensors = (buffer for buffer in fill.value.roots if buffer.scope is Scope.GLOBAL)
+        return fill.buffer.scope is Scope.SHARED and self._written.isdisjoint(tensors)
 
     def _finished(self, part: _Part) -> Iterator[Stmt]:
         first, staged = part.statements[0], part.staged

@@ -18,7 +18,7 @@ from tilewright.passes.context import Context, Tactic
 from tilewright.passes.schedule.engines import choose_engines, with_register_loads
 from tilewright.passes.schedule.load_remarks import remark_on_loads
 from tilewright.passes.schedule.overlap import Overlap, entries_of, is_wgmma
-from tilewright.passes.schedule.register_budget import budget, resident_blocks, shared_bytes_for
+from tilewright.passes.schedule.register_budget import blocks_with_room, budget, resident_blocks, shared_bytes_for
 from tilewright.passes.schedule.tile_order import order_tiles
 from tilewright.passes.schedule.wishes import as_wished
 from tilewright.passes.sync.expand import expand_schedule
@@ -27,6 +27,7 @@ from tilewright.passes.sync.pack_shared import pack_shared
 ENOUGH_IN_FLIGHT_BYTES, AMPLE_IN_FLIGHT_BYTES = 128 * 1024, 192 * 1024
 """For a multiprocessor. Every ring gets enough before any gets more."""
 MOST_STAGES = 8
+MOST_OWN_STAGES = 4
 SLACK_BYTES = 1024
 """For barriers and for alignment."""
 
@@ -39,6 +40,8 @@ def plan_schedule(kernel: Kernel, context: Context) -> Kernel:
     has_producer = any(entry.role == "producer" for entry in loads)
     if has_producer:
         schedule = _with_producer(kernel, schedule, found, context)
+    elif loads:
+        schedule = _with_longer_leads(kernel, schedule, found, context)
     ahead = [stream for stream in found if stream.load in schedule.by_statement]
     entries: list[Entry] = []
     for loop in loops:
@@ -95,6 +98,27 @@ def _with_producer(kernel: Kernel, schedule: Schedule, found: list[Stream], cont
             message = f"spare shared memory raises the stages of {', '.join(e.name for e in own)} to {versions}"
             context.remark("extra_stages", message, (own[0].loop or kernel).at)
     return replace(schedule, entries=tuple(entries.values()))
+
+
+def _with_longer_leads(kernel: Kernel, schedule: Schedule, found: list[Stream], context: Context) -> Schedule:
+    """Threads that load for themselves have one stage fewer in flight than they have. Idle memory makes up for that."""
+    if kernel.cooperative or any(entry.engine != "cp.async" for entry in schedule.entries):
+        return schedule
+    packed = pack_shared(expand_schedule(replace(kernel, schedule=schedule), context), context)
+    blocks = blocks_with_room(replace(packed, grid=kernel.grid), context)
+    room = shared_bytes_for(blocks, context) - packed.shared_bytes - SLACK_BYTES
+    sizes: dict[Stmt, int] = {stream.load: -(-stream.tile.size_bytes // 1024) * 1024 for stream in found}
+    entries = list(schedule.entries)
+    for loop in dict.fromkeys(entry.loop for entry in entries):
+        assert loop is not None
+        size = sum(sizes[entry.stmt] for entry in entries if entry.loop is loop)
+        wanted = min(-(-ENOUGH_IN_FLIGHT_BYTES // (size * blocks)) + 1, MOST_OWN_STAGES, loop.extent.high + 1)
+        if (extra := min(wanted - loop.stages, room // size)) > 0:
+            room, versions = room - extra * size, loop.stages + extra
+            entries = [replace(e, stage=1 - versions, versions=versions) if e.loop is loop else e for e in entries]
+            names = ", ".join(entry.name for entry in entries if entry.loop is loop)
+            context.remark("extra_stages", f"spare shared memory raises the stages of {names} to {versions}", loop.at)
+    return replace(schedule, entries=tuple(entries))
 
 
 def _needs_l1(kernel: Kernel, schedule: Schedule) -> bool:

@@ -20,6 +20,7 @@ from tilewright.passes.context import Context, Tactic
 
 REGISTERS_PER_SM = 65536
 MOST_THREADS = 1024
+THREADS_PER_SM = 2048
 MOST_TRADED = 240
 MOST_BLOCKS_PER_SM = 3
 TYPICAL_SM_COUNT = 132
@@ -98,6 +99,14 @@ def resident_blocks(kernel: Kernel, shared_bytes: int, copies: bool, context: Co
         if fits and shared_bytes <= shared_bytes_for(count, context):
             return count
     return 1
+
+
+def blocks_with_room(kernel: Kernel, context: Context) -> int:
+    """The most blocks that a multiprocessor can come to hold, as far as can be told before ptxas has run."""
+    by_memory = context.arch.shared_bytes_per_sm // (kernel.shared_bytes + DRIVER_SHARED_BYTES)
+    by_grid = -(-product(kernel.grid).high // TYPICAL_SM_COUNT)
+    by_registers = REGISTERS_PER_SM // (kernel.threads * min(consumer_needs(kernel), MOST_TRADED))
+    return max(min(by_memory, by_grid, by_registers, THREADS_PER_SM // kernel.threads), 1)
 
 
 def can_afford_producer(kernel: Kernel) -> bool:

@@ -50,7 +50,7 @@ def with_lead(loop: For, layouts: MutableMapping[Buffer, Layout | SharedLayout],
     fills = [fill for fill in find(loop.body, Produce) if fill.ring.stages > 1 and not fill.ring.across_roles]
     if not fills:
         return (loop,)
-    stages, at, is_async = loop.stages, loop.at, context.has("cp_async")
+    stages, at, is_async = fills[0].ring.stages, loop.at, context.has("cp_async")
     stacks = {tile: stack for fill in fills for tile, stack in stacked(fill.ring).items()}
     layouts.update({stack: layouts[tile] for tile, stack in stacks.items() if tile in layouts})
 

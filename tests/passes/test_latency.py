@@ -1,0 +1,143 @@
+"""Loads that would each wait for memory are started early, or together."""
+
+import numpy as np
+import pytest
+
+import tilewright
+import tilewright.language as T
+from tests.support.modes import every_mode
+from tests.support.remarks import lowered, made, planned
+from tilewright.ir.statements import For
+from tilewright.ir.traverse import find, kernels
+from tilewright.nvidia.moves import Prefetch, VectorMove
+from tilewright.nvidia.sync import Barrier
+
+
+@tilewright.jit
+def turned_sum(blocks, steps, stages=0, dtype="float32"):
+    """Each block adds up its tiles, transposed. The tensor ends within the last."""
+
+    @T.prim_func
+    def turned_sum(A: T.Tensor((blocks, steps * 32 - 3, 32), dtype), B: T.Tensor((blocks, 32, 32), dtype)):
+        with T.Kernel(blocks, threads=128) as block:
+            tile, total = T.alloc_shared((32, 32), dtype), T.alloc_fragment((32, 32), dtype)
+            T.clear(total)
+            for step in T.Pipelined(steps, num_stages=stages):
+                T.copy(A[block, step * 32, 0], tile)
+                for i, j in T.Parallel(32, 32):
+                    total[i, j] += tile[j, i]
+            T.copy(total, B[block, 0, 0])
+
+    return turned_sum
+
+
+def check_turned_sum(mode, kernel, steps):
+    a, b = np.random.default_rng(0).integers(0, 9, (2, steps * 32, 32)).astype("f4"), np.zeros((2, 32, 32), "f4")
+    a[:, -3:] = 0
+    mode.run(kernel, a[:, :-3].copy(), b)
+    np.testing.assert_array_equal(b, a.reshape(2, steps, 32, 32).sum(1).swapaxes(1, 2))
+
+
+@every_mode
+def test_a_small_grid_prefetches_its_next_tile(mode):
+    check_turned_sum(mode, kernel := turned_sum(2, 9), 9)
+    (loop,) = (loop for loop in find(lowered(kernel).body, For) if loop.var.name == "step")
+    (prefetch,) = find(loop.body, Prefetch)
+    assert loop.var in prefetch.element.variables and "warm_cache" in made(kernel)
+
+
+def test_a_grid_with_warps_to_spare_does_not():
+    assert "warm_cache" not in made(turned_sum(4096, 9))
+
+
+@every_mode
+@pytest.mark.parametrize(("steps", "versions"), [(2, 3), (9, 4)])
+def test_idle_shared_memory_lengthens_a_lead(mode, steps, versions):
+    check_turned_sum(mode, kernel := turned_sum(2, steps, stages=2), steps)
+    assert [load.versions for load in planned(kernel, "sm_80").loads] == [versions]
+
+
+def test_a_lead_takes_no_memory_from_other_blocks():
+    (load,) = planned(turned_sum(4096, 9, stages=2, dtype="float64"), "sm_80").loads
+    assert load.versions == 2
+
+
+@every_mode
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64", "bool", "float16", "float64"])
+def test_a_prefetched_tensor_is_still_read_only(mode, dtype):
+    @T.prim_func
+    def kernel(A: T.Tensor((4, 128), dtype), B: T.Tensor((4, 128), dtype)):
+        with T.Kernel(1, threads=128):
+            row, tx = T.alloc_shared((128,), dtype), T.get_thread_binding()
+            for step in T.serial(4):
+                row[tx] = A[step, tx]
+                B[step, tx] = row[127 - tx]
+
+    a, b = np.random.default_rng(0).integers(-2, 3, (4, 128)).astype(dtype), np.zeros((4, 128), dtype)
+    mode.run(compiled := tilewright.compile(kernel), a, b)
+    np.testing.assert_array_equal(b, a[:, ::-1])
+    assert "ld.global.nc" in compiled.get_kernel_source(arch="sm_90a")
+
+
+@tilewright.jit
+def walking(gap):
+    """Each thread sums along its own row, in place, from `gap` elements before."""
+
+    @T.prim_func
+    def walking(A: T.Tensor((32, 72), "float32"), W: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=32):
+            tx, total = T.get_thread_binding(), T.alloc_var("float32")
+            for k in T.serial(64):
+                total += A[tx, 8 + k - gap] * W[k]
+                A[tx, 8 + k] = T.fmod(total, 7)
+
+    return walking
+
+
+@every_mode
+@pytest.mark.parametrize("gap", [0, 1, 4, -1])
+def test_a_serial_walk_moves_vectors_and_keeps_its_order(mode, gap):
+    random = np.random.default_rng(0)
+    a, w = random.integers(0, 5, (32, 72)).astype("f4"), random.integers(0, 3, 64).astype("f4")
+    expected, total = np.pad(a, ((0, 0), (0, 1))), 0
+    for k in range(64):
+        total = total + expected[:, 8 + k - gap] * w[k]
+        expected[:, 8 + k] = total % 7
+    mode.run(kernel := walking(gap), a, w)
+    np.testing.assert_array_equal(a, expected[:, :72])
+    moved = {end.buffer.name for move in find(lowered(kernel).body, VectorMove) for end in (move.source, move.target)}
+    assert "W" in moved and (gap or "A" in moved)
+
+
+@every_mode
+def test_a_load_that_is_replaced_unread_is_dropped(mode):
+    Square = T.Tensor((64, 64), "float32")
+
+    @T.prim_func
+    def kernel(A: Square, B: Square, C: Square):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float32")
+            T.copy(A, tile)
+            T.copy(B, tile)
+            T.copy(C[:32, :], tile[:32, :])
+            T.copy(tile, C)
+
+    a, b, c = (np.full((64, 64), n, "f4") for n in (1, 2, 3))
+    mode.run(compiled := tilewright.compile(kernel), a, b, c)
+    assert c[:, 0].tolist() == [3] * 32 + [2] * 32
+    assert "A[" not in compiled.get_kernel_source(arch="sm_80")
+
+
+def test_a_role_takes_the_lowest_barrier_that_is_free():
+    @T.prim_func
+    def kernel(A: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64,), "float32")
+            T.sync_threads(1, 128)
+            if T.get_thread_binding() >= 64:
+                T.copy(A, tile)
+                for i in T.Parallel(64):
+                    A[i] = tile[63 - i]
+
+    (launch,) = kernels(lowered(tilewright.compile(kernel)))
+    assert {barrier.number.high for barrier in find(launch.body, Barrier) if barrier.threads} == {1, 2}
