@@ -216,3 +216,31 @@ def test_indices_that_do_not_move_are_read_before_the_loop():
 
 def test_tiles_that_may_be_skipped_are_drawn_from_a_counter():
     assert planned(gathered(0)).persistence == "dynamic"
+
+
+@on_hopper
+def test_a_tile_that_is_first_used_after_the_last_mma_is_not_awaited_early(mode, numbers):
+    @T.prim_func
+    def gated(
+        Q: T.Tensor((SIDE, SIDE), "float16"),
+        Gates: T.Tensor((STEPS, SIDE, SIDE), "float32"),
+        C: T.Tensor((SIDE, SIDE), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            q, gate = T.alloc_shared((SIDE, SIDE), "float16"), T.alloc_shared((SIDE, SIDE), "float32")
+            part, total = T.alloc_fragment((SIDE, SIDE), "float32"), T.alloc_fragment((SIDE, SIDE), "float32")
+            most = T.alloc_fragment((SIDE,), "float32")
+            T.copy(Q, q)
+            T.clear(total)
+            for k in T.Pipelined(STEPS, num_stages=3):
+                T.copy(Gates[k, 0, 0], gate)
+                T.gemm(q, q, part, transpose_B=True, clear_accum=True)
+                T.reduce_max(part, most, dim=1)
+                for i, j in T.Parallel(SIDE, SIDE):
+                    total[i, j] += (part[i, j] - most[i]) * gate[i, j]
+            T.copy(total, C)
+
+    q, gates, c = numbers("float16", SIDE, SIDE), numbers("float32", STEPS, SIDE, SIDE), np.zeros((SIDE, SIDE), "f4")
+    mode.run(tilewright.compile(gated), q, gates, c)
+    scores = q.astype("f4") @ q.T
+    np.testing.assert_array_equal(c, (scores - scores.max(1, keepdims=True)) * gates.sum(0))

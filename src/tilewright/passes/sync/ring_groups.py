@@ -65,4 +65,6 @@ def with_early_wait(loop: For) -> For:
     is_straight = all(stmt in work for stmt in (*waits, *gemms)) and not effects(loop).writes & loop.extent.roots
     if not is_straight or not contains(work, Parallel) or any(g.unit != "wgmma" or g.asynchronous for g in gemms):
         return loop
+    if work.index(waits[0]) > work.index(gemms[-1]):  # the ring would move on before this iteration had its stage
+        return loop
     return replace(loop, body=tuple(replace(s, early=True) if isinstance(s, Await) else s for s in loop.body))
