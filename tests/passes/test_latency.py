@@ -79,6 +79,82 @@ def test_a_prefetched_tensor_is_still_read_only(mode, dtype):
     assert "ld.global.nc" in compiled.get_kernel_source(arch="sm_90a")
 
 
+@every_mode
+def test_a_prefetch_reads_no_index_that_another_thread_is_writing(mode):
+    @T.prim_func
+    def kernel(Rows: T.Tensor((4,), "int32"), A: T.Tensor((8, 128), "float32"), B: T.Tensor((4, 128), "float32")):
+        with T.Kernel(4, threads=128) as block:
+            row, tx = T.alloc_shared((1,), "int32"), T.get_thread_binding()
+            if tx == 0:
+                row[0] = Rows[block]
+            T.sync_threads()
+            B[block, tx] = A[row[0], tx]
+
+    rows, a, b = np.array([5, 0, 7, 2], "i4"), np.arange(1024, dtype="f4").reshape(8, 128), np.zeros((4, 128), "f4")
+    mode.run(tilewright.compile(kernel), rows, a, b)
+    np.testing.assert_array_equal(b, a[rows])
+
+
+@every_mode
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_local])
+def test_a_prefetch_reads_no_index_that_a_condition_keeps_in_bounds(mode, allocate):
+    @T.prim_func
+    def kernel(A: T.Tensor((8,), "float32"), B: T.Tensor((2, 128), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            table, row, tx = allocate((8,), "int32"), T.alloc_shared((128,), "float32"), T.get_thread_binding()
+            T.fill(table, 3)
+            T.sync_threads()
+            row[tx] = tx
+            T.sync_threads()
+            place = block * 100_000
+            B[block, tx] = T.if_then_else(place < 8 and A[table[place]] > 0, 1000.0, 0.0) + row[127 - tx]
+
+    mode.run(tilewright.compile(kernel), np.arange(8, dtype="f4"), b := np.zeros((2, 128), "f4"))
+    np.testing.assert_array_equal(b, np.arange(128)[::-1] + np.array([[1000], [0]]))
+
+
+def test_a_prefetch_does_not_spell_out_a_chain_of_names():
+    @T.prim_func
+    def kernel(A: T.Tensor((1024,), "float32"), B: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            row, tx = T.alloc_shared((128,), "float32"), T.get_thread_binding()
+            row[tx] = B[tx]
+            T.sync_threads()
+            key = T.cast(tx, "uint32")
+            for _ in [0] * 14:
+                key = (key ^ (key >> 7)) * T.uint32(2654435761)
+            B[tx] = A[key % 1024] + row[127 - tx]
+
+    assert len(tilewright.compile(kernel).get_kernel_source(arch="sm_90a")) < 5000
+
+
+@every_mode
+@pytest.mark.parametrize("multiplies", [False, True])
+def test_extra_stages_take_nothing_from_a_tile_of_run_time_size(mode, numbers, multiplies):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(A: T.Tensor((8, 64, 128), "float16"), X: T.Tensor((n,), "float32"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, x = T.alloc_shared((64, 128), "float16"), T.alloc_shared((n,), "float32")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.copy(X, x)
+            T.clear(total)
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(A[k, 0, 0], a)
+                if multiplies:
+                    T.gemm(a, a, total, transpose_B=True)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += a[j, i] * x[n - 1 - k]
+            T.copy(total, C)
+
+    size = 16_000 if mode.gpu else 30_000  # beside two stages, the latter nearly fills a block of sm_80
+    a, x, c = numbers("float16", 8, 64, 128), numbers("float32", size), np.zeros((64, 64), "f4")
+    mode.run(tilewright.compile(kernel), a, x, c)
+    terms = (multiplies * tile @ tile.T + tile[:, :64].T * weight for tile, weight in zip(a.astype("f4"), x[::-1]))
+    np.testing.assert_array_equal(c, sum(terms))
+
+
 @tilewright.jit
 def walking(gap):
     """Each thread sums along its own row, in place, from `gap` elements before."""

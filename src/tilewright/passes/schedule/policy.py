@@ -85,7 +85,7 @@ def _with_producer(kernel: Kernel, schedule: Schedule, found: list[Stream], cont
     )
     schedule = replace(schedule, roles=roles, blocks_per_sm=blocks)
     sizes: dict[Stmt, int] = {stream.load: -(-stream.tile.size_bytes // 1024) * 1024 for stream in found}
-    room = shared_bytes_for(blocks, context) - used
+    room = 0 if kernel.pool else shared_bytes_for(blocks, context) - used  # tiles of run-time size may need it all
     goals = [ENOUGH_IN_FLIGHT_BYTES, *[AMPLE_IN_FLIGHT_BYTES] * (not _needs_l1(kernel, schedule))]
     for goal, family in product(goals, families):
         size, versions = sum(sizes[entry.stmt] for entry in family[0]), entries[family[0][0].stmt].versions
@@ -102,7 +102,7 @@ def _with_producer(kernel: Kernel, schedule: Schedule, found: list[Stream], cont
 
 def _with_longer_leads(kernel: Kernel, schedule: Schedule, found: list[Stream], context: Context) -> Schedule:
     """Threads that load for themselves have one stage fewer in flight than they have. Idle memory makes up for that."""
-    if kernel.cooperative or any(entry.engine != "cp.async" for entry in schedule.entries):
+    if kernel.cooperative or kernel.pool or any(entry.engine != "cp.async" for entry in schedule.entries):
         return schedule
     packed = pack_shared(expand_schedule(replace(kernel, schedule=schedule), context), context)
     blocks = blocks_with_room(replace(packed, grid=kernel.grid), context)

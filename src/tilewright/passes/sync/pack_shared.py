@@ -76,7 +76,8 @@ def pack_shared(kernel: Kernel, context: Context) -> Kernel:
     placement, total = packed(() if may_share else lives)
     # Between MMAs, the barriers that a small buffer's sharing takes cost more than its bytes, unless a block is lost.
     in_loops = effects(*(loop for loop in find(kernel.body, For) if contains(loop.body, Gemm))).buffers
-    if may_share and (small := {buffer for buffer in in_loops if 0 < sizes.get(buffer, 0) <= SMALL_BYTES}):
+    small = {buffer for buffer in in_loops if 0 < sizes.get(buffer, 0) <= SMALL_BYTES}
+    if may_share and small and kernel.pool is None:
         roomy, more = packed(small)
         if _blocks_with(more + reserved, context) == _blocks_with(total + reserved, context):
             placement, total = roomy, more

@@ -39,6 +39,8 @@ MOST_PREFETCHES = 16
 """Of one thread, in one place."""
 FARTHEST = 256
 """How many loads may be on their way up at once."""
+MOST_TERMS = 256
+"""Of a prefetch's place and condition, with the names that it has passed written out."""
 
 _WAITS = Atomic, Barrier, GridBarrier, AsyncWait, MbarrierWait, Await, Gemm, Reduce, Scan
 
@@ -63,6 +65,16 @@ class _Site(Value):
     def needs(self) -> frozenset[Buffer]:
         """What must be read to find its place."""
         return frozenset(buffer for expr in (*self.element.args, self.condition) for buffer in expr.roots)
+
+    @property
+    def is_brief(self) -> bool:
+        """A name that is used twice is written out twice, so a chain of them doubles with each link."""
+        terms: list[Expr] = [self.element, self.condition]
+        for term in terms:
+            if len(terms) > MOST_TERMS:
+                return False
+            terms += term.args
+        return True
 
     def given(self, var: Var, value: Expr) -> _Site:
         element = Load(self.element.buffer, tuple(substitute(arg, {var: value}) for arg in self.element.args))
@@ -152,7 +164,8 @@ class _Warmer:
     def _prefetches(self, sites: list[_Site], group: range) -> Block:
         made: list[Stmt] = []
         room = MOST_PREFETCHES
-        for site in dict.fromkeys(s for s in sites if s.has_waited and s.element.buffer.root not in self._ahead):
+        wanted = (s for s in sites if s.has_waited and s.element.buffer.root not in self._ahead)
+        for site in filter(self._can_be_found_anywhere, dict.fromkeys(wanted)):
             site = _by_lines(site)
             is_own = self._uniformity.varies(*site.element.args, site.condition)
             count = -(-product(extent for _, extent in site.swept).high // (1 if is_own else len(site.group)))
@@ -160,6 +173,17 @@ class _Warmer:
                 room -= count
                 made += prefetch if site.group == group else (Role(site.group, prefetch, at=site.at),)
         return tuple(made)
+
+    def _can_be_found_anywhere(self, site: _Site) -> bool:
+        """It has left barriers and conditions behind, so what it reads must need neither."""
+        written = effects(self._kernel).writes
+        return all(
+            load.buffer.root not in written and not load.buffer.may_overhang
+            if load.buffer.scope is Scope.GLOBAL
+            else load.buffer.scope is Scope.LOCAL and load.buffer.contains(load.args) is TRUE
+            for load in nodes(*site.element.args, site.condition)
+            if isinstance(load, Load)
+        )
 
     def _prefetch(self, site: _Site, is_own: bool) -> Block:
         """By each thread for its own loads, or else dealt out to the group."""
@@ -198,7 +222,9 @@ def _past(stmt: Stmt, sites: list[_Site]) -> tuple[list[_Site], list[_Site]]:
     if may_jump((stmt,)) or contains((stmt,), ThreadExit, LaunchWait):
         return sites, []
     if isinstance(stmt, Let) and not stmt.value.buffers:
-        return [], [site.given(stmt.var, stmt.value) if stmt.var in site.variables else site for site in sites]
+        above = [site.given(stmt.var, stmt.value) if stmt.var in site.variables else site for site in sites]
+        too_long = [site for site, new in zip(sites, above) if new is not site and not new.is_brief]
+        return too_long, [new for site, new in zip(sites, above) if site not in too_long]
     done, waits = effects(stmt), contains((stmt,), *_WAITS)
     stopped, passed = list[_Site](), list[_Site]()
     for site in sites:
