@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import combinations
 from typing import TypeGuard
 
@@ -100,6 +101,7 @@ class _Rewriter:
         self.layouts = dict(kernel.layouts)
         self._panels: dict[tuple[range, int, int, int | None], Buffer] = {}
         self._obstacle = _EXITS if contains(kernel.body, ThreadExit) else _waiting_blocks(kernel)
+        self._is_stored_in_parts = cache(partial(_stored_in_parts, kernel=kernel))
 
     def block(self, block: Block) -> Iterator[Stmt]:
         skip = None
@@ -171,7 +173,7 @@ class _Rewriter:
         if isinstance(store, Atomic):
             return all(_is_plain_sum(user) and tensor not in user.value.roots for user in users)
         if [user for user in users if tensor in own_effects(user).writes] != users[-1:]:
-            return tensor not in effects(*users).reads and _stored_in_parts(tensor, self._kernel)
+            return tensor not in effects(*users).reads and self._is_stored_in_parts(tensor)
         if tensor not in effects(*users).reads:
             return True
         # Before the store, each thread may read the very elements that its warp will store.

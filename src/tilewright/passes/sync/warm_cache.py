@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import field, replace
+from functools import cached_property
 
 from tilewright._records import Value
 from tilewright.analysis.liveness import may_jump
@@ -57,11 +58,11 @@ class _Site(Value):
     """Whether it has passed a wait, so that a prefetch from here gains something."""
     at: Position | None = field(default=None, compare=False)
 
-    @property
+    @cached_property
     def variables(self) -> frozenset[Var]:
         return self.element.variables | self.condition.variables
 
-    @property
+    @cached_property
     def needs(self) -> frozenset[Buffer]:
         """What must be read to find its place."""
         return frozenset(buffer for expr in (*self.element.args, self.condition) for buffer in expr.roots)
@@ -229,7 +230,7 @@ def _past(stmt: Stmt, sites: list[_Site]) -> tuple[list[_Site], list[_Site]]:
     stopped, passed = list[_Site](), list[_Site]()
     for site in sites:
         if done.defines.isdisjoint(site.variables) and done.writes.isdisjoint(site.needs):
-            passed.append(replace(site, has_waited=True) if waits else site)
+            passed.append(replace(site, has_waited=True) if waits and not site.has_waited else site)
         else:
             stopped.append(site)
     return stopped, passed
