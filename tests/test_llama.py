@@ -194,6 +194,12 @@ def test_smollm2_gives_the_logits_of_transformers():
     assert check_decoding(decoder, reference, prompt, 1, 2e-2) == [253]  # " a"
 
 
+def test_a_thread_holds_only_its_own_columns_of_the_vector_that_all_rows_share():
+    """With the rows spread over the warps, it holds eight times as many, and a token takes 40% longer."""
+    forward = kernels.make_forward(benchmark.SHAPE, "bfloat16", benchmark.CONTEXT)
+    assert max(used.registers for used in forward.resources("sm_90a")) <= 80
+
+
 def test_the_benchmark_has_a_true_reference():
     work = benchmark.Work(checkpoint.Shape(2, 64, 96, 50, 4, 2, 16, 1e-5), 8, 3, "cpu")
     decoder = generate.Decoder(work.shape, work.weights, partial(generate.to_torch, device="cpu"), splits=1)

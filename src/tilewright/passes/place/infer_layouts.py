@@ -127,6 +127,15 @@ def _accesses(loop: Parallel) -> list[Access]:
     return sorted(found, key=lambda access: not access.is_store)
 
 
+def _shares_rows(loops: list[Parallel], along: int, axis: int) -> bool:
+    """Whether iterations that differ in `axis` use the same row of something. Spread, each would hold a copy of it."""
+    return any(
+        loop.vars[along] in element.variables and loop.vars[axis] not in element.variables
+        for loop in loops
+        for element in elements(loop.body, Scope.FRAGMENT, Scope.SHARED, Scope.GLOBAL)
+    )
+
+
 def _walked_axes(accesses: list[Access]) -> dict[Parallel | Buffer, set[int]]:
     """The axes that a serial loop walks, and those of loops and fragments that correspond to them."""
     walked: dict[Parallel | Buffer, set[int]] = defaultdict(set)
@@ -254,6 +263,7 @@ class _Inference:
         # The loops that share these fragments will inherit the layout, so their memory counts too.
         users = {user.loop: None for access in accesses for user in self._users[access.buffer]}
         alike = [user for user in users if user.extents == loop.extents and order]
+        order[1:] = sorted(order[1:], key=lambda axis: _shares_rows(alike, order[0], axis))
         memory = [element for user in alike for element in contiguous_accesses(user, order[0])]
         width = min(vector_width(memory), aligned_width(alike, order[0], self._context)) if order else 1
         coalesced = tiled_layout(constants(loop.extents), group, order, width, self._whole_axes(loop))
