@@ -142,11 +142,24 @@ class Int4(Case):
     def reference(self, t):
         return [t.a.float() @ t.weights.float().T]
 
+    def humming(self, t):
+        from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
+
+        layer = HummingLayer(self.n, self.k, {"dtype": "uint4", "group_size": 128}, torch_dtype=torch.bfloat16).cuda()
+        words = (t.codes[::2] | t.codes[1::2] << 4).T.contiguous().view(torch.int32)
+        layer.load_from_tensors({"weight": words, "weight_scale": t.scales.T})
+        layer.transform()
+        # Its own choice for these rows. Left to itself, it first compiles a kernel for every number of rows.
+        return partial(layer, t.a, tuning_config=get_heuristics_config(layer.humming_config, self.m))
+
     def candidates(self):
         yield ours(lambda ops, t: partial(ops.matmul, t.a, ops.pack_int4(t.codes), b_scales=t.scales, b_zeros=t.zeros))
         yield dense(lambda t: (t.a, t.weights))
         if self.m <= 16:
             yield copy_of(self.amount)
+        if importlib.util.find_spec("humming") and not self.has_zeros:
+            yield Candidate("vendor", "Humming", self.humming, "Humming")
 
 
 @dataclass
