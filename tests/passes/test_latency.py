@@ -217,3 +217,19 @@ def test_a_role_takes_the_lowest_barrier_that_is_free():
 
     (launch,) = kernels(lowered(tilewright.compile(kernel)))
     assert {barrier.number.high for barrier in find(launch.body, Barrier) if barrier.threads} == {1, 2}
+
+
+@pytest.mark.parametrize(("threads", "is_batched"), [(256, True), (512, False)])
+def test_large_blocks_keep_their_registers_few(threads, is_batched):
+    @T.prim_func
+    def sums(X: T.Tensor((1000, 4, threads), "float32"), Y: T.Tensor((1000, threads), "float32")):
+        with T.Kernel(1000, threads=threads) as bx:
+            total = T.alloc_fragment((threads,), "float32")
+            T.clear(total)
+            for k in T.serial(4):
+                for i in T.Parallel(threads):
+                    total[i] += X[bx, k, i]
+            T.copy(total, Y[bx, :])
+
+    (launch,) = kernels(lowered(tilewright.compile(sums)))
+    assert launch.blocks_per_sm == is_batched

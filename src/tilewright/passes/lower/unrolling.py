@@ -8,6 +8,7 @@ from tilewright.analysis.accesses import elements
 from tilewright.analysis.conditions import conjuncts
 from tilewright.analysis.liveness import may_jump
 from tilewright.diagnostics import ProgramError
+from tilewright.ir.arithmetic import product
 from tilewright.ir.buffers import Scope
 from tilewright.ir.expr import Const, Op, Var
 from tilewright.ir.program import Kernel
@@ -17,11 +18,13 @@ from tilewright.nvidia.base import Instruction
 from tilewright.nvidia.moves import VectorMove
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import written_out
+from tilewright.passes.schedule.register_budget import TYPICAL_SM_COUNT
 
 MOST_UNROLLED = 200_000
 """Statements of one thread."""
 
 
+LARGE_BLOCK = 512
 WORTH_UNROLLING = 1024
 
 
@@ -32,6 +35,8 @@ def batch_loads(kernel: Kernel, context: Context) -> Kernel:
     """Unrolls short loops that load from tensors, and lets ptxas spend registers on having those loads in flight."""
     if not any(map(_only_waits_for_loads, find(kernel.body, For))):
         return kernel
+    if kernel.threads >= LARGE_BLOCK and product(kernel.grid).high > TYPICAL_SM_COUNT:
+        return kernel  # those registers would cost a multiprocessor one of the few such blocks that it holds
 
     def rule(loop: Stmt) -> Stmt | None:
         if not isinstance(loop, For) or not _only_waits_for_loads(loop):
