@@ -61,6 +61,16 @@ def test_latent_heads(device):
     check(device, [70, 3], 64, 2, (16, 1), 576, torch.bfloat16, v_dim=512, scale=192**-0.5)
 
 
+@every_mode
+def test_latent_scores_that_keep_rising(device):
+    """By 1 to 16 bits for each 64 keys, so that some rows keep an old maximum for long, and others never."""
+    q, k = torch.zeros(1, 16, 576).half(), random("cpu", torch.float16, 1, 1, 200, 576)
+    q[0, :, -1], k[..., -1] = torch.arange(1, 17), torch.arange(200) / 64
+    got = ops.attention_decode(q.to(device), k.to(device), v_dim=512, scale=0.7)
+    want = reference(q[0, :, None].double(), k[0].double(), k[0, ..., :512].double(), scale=0.7)
+    assert_near(got[0], want[:, 0], TOLERANCES[torch.float16])
+
+
 @plain_modes
 @pytest.mark.parametrize(
     "options",

@@ -5,9 +5,9 @@ import pytest
 
 import tilewright
 import tilewright.language as T
-from tests.support.modes import ON_GPU, SIMULATED, modes
+from tests.support.modes import ON_GPU, SIMULATED, every_mode, modes
 from tests.support.remarks import lowered, made, planned
-from tilewright.ir.statements import For
+from tilewright.ir.statements import For, If
 from tilewright.ir.traverse import contains, effects, find, walk
 from tilewright.nvidia.mbarrier import MbarrierWait
 from tilewright.nvidia.moves import AsyncCopy
@@ -76,6 +76,24 @@ def test_two_passes(mode, numbers, second_row, has_late_load):
 @pytest.mark.parametrize(("has_late_load", "waits"), [(False, 1), (True, 2)])
 def test_tiles_share_the_ring_of_one_that_outlasts_them(has_late_load, waits):
     assert len(find(loop_with(in_passes(has_late_load=has_late_load), Wgmma), MbarrierWait)) == waits
+
+
+def test_a_loop_whose_threads_read_a_tensor_waits_on_time():
+    @T.prim_func
+    def scaled(A: T.Tensor((SIDE, STEPS * SIDE), "float16"), C: T.Tensor((SIDE, SIDE), "float32")):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((SIDE, SIDE), "float16")
+            part, total = T.alloc_fragment((SIDE, SIDE), "float32"), T.alloc_fragment((SIDE, SIDE), "float32")
+            T.clear(total)
+            for k in T.Pipelined(STEPS, num_stages=3):
+                T.copy(A[0, k * SIDE], a)
+                T.gemm(a, a, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(SIDE, SIDE):
+                    total[i, j] += part[i, j] * A[i, k]
+            T.copy(total, C)
+
+    body = loop_with(tilewright.compile(scaled), Wgmma)
+    assert [type(stmt) for stmt in walk(body) if isinstance(stmt, WAITS_AND_MMAS)] == [MbarrierWait, Wgmma, WgmmaWait]
 
 
 def test_the_next_stage_is_awaited_under_the_last_mma():
@@ -244,3 +262,37 @@ def test_a_tile_that_is_first_used_after_the_last_mma_is_not_awaited_early(mode,
     mode.run(tilewright.compile(gated), q, gates, c)
     scores = q.astype("f4") @ q.T
     np.testing.assert_array_equal(c, (scores - scores.max(1, keepdims=True)) * gates.sum(0))
+
+
+@tilewright.jit
+def doubled_rows():
+    @T.prim_func
+    def doubled_rows(A: T.Tensor((SIDE, SIDE), "float16"), C: T.Tensor((SIDE, 2 * SIDE), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((SIDE, SIDE), "float16"), T.alloc_shared((2 * SIDE, SIDE), "float16")
+            acc, peak = T.alloc_fragment((SIDE, 2 * SIDE), "float32"), T.alloc_fragment((SIDE,), "float32")
+            T.copy(A, a)
+            T.copy(A[0, 0], b)
+            T.gemm(a, b, acc, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+            T.reduce_max(acc, peak, dim=1)
+            for i, j in T.Parallel(SIDE, 2 * SIDE):
+                if peak[i] > 128:
+                    acc[i, j] += acc[i, j] + j
+            T.copy(acc, C)
+
+    return doubled_rows
+
+
+@every_mode
+def test_rows_that_pass_a_test_are_changed(mode, numbers):
+    a, c = numbers("float16", SIDE, SIDE), np.zeros((SIDE, 2 * SIDE), "f4")
+    mode.run(doubled_rows(), a, c)
+    plain = np.pad(a.astype("f4") @ a.T, ((0, 0), (0, SIDE)))
+    np.testing.assert_array_equal(
+        c, np.where(plain.max(1, keepdims=True) > 128, 2 * plain + np.arange(2 * SIDE), plain)
+    )
+
+
+def test_a_long_row_is_tested_once():
+    (guard,) = (s for s in find(lowered(doubled_rows()).body, If) if any(b.name == "peak" for b in s.condition.roots))
+    assert [loop.extent.high for loop in find(guard.then, For)] == [32]

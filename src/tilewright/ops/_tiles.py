@@ -155,14 +155,15 @@ def attention_decode(
         stages, threads = 2, (256 if card.hopper else 128) if value_dim > 256 else 2 * block_m
     elif card.hopper:
         block_m, block_n = 128 if rows > 64 and dim <= 128 else 64, 64 if dim <= 128 else 32
-        stages, threads = 2 if converts else 4, 2 * block_m
+        stages, threads = 2, 2 * block_m
     else:
         block_m, block_n = min(max(power_of_two(rows), 16), 64 if dim <= 128 else 32), 32 if dim <= 128 else 16
         stages, threads = 2, 2 * block_m
     tiles = sequences * -(-rows // block_m)
     splits = min(power_of_two(-(-card.sm_count // tiles)), power_of_two(capacity // 512))
     if uneven:  # more even out the work, as long as their results are small beside the keys that they read
-        splits = max(splits, power_of_two(min(4 * card.sm_count // tiles, capacity // max(32 * rows, 512))))
+        blocks = (8 if converts else 4) * card.sm_count
+        splits = max(splits, power_of_two(min(blocks // tiles, capacity // max(32 * rows, 512))))
     return {"splits": min(splits, 64), **_attention_shape(block_m, block_n, stages, threads)}
 
 

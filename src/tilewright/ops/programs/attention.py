@@ -10,14 +10,16 @@ BY_ROWS = T.GemmWarpPolicy.FullRow
 
 # The running maximum starts finite and the sum is kept above zero, so that a row which sees no key gives 0, not NaN.
 LOWEST, TINY = -1e30, 1e-30
+HEADROOM_BITS = 8
+"""How far scores may rise above an old maximum that is kept. Weights of up to 256 lose no precision."""
 
 
 @T.macro
 def online_softmax(scores, weights, acc, peak, total, scale, shares_rows=False):
     """Turns a tile of scores into weights, and rescales `acc` and `total` to the new `peak`.
 
-    If other warps than those with a row's scores hold parts of its `acc`, it `shares_rows`. They then get its factor
-    first, and rescale during the exponentials.
+    If other warps than those with a row's scores hold parts of its `acc`, it `shares_rows`. No MMA then runs under
+    the rescaling. So they get its factor first, and `peak` moves only in large steps, which lets most tiles skip it.
     """
     rows, keys = scores.shape
     previous = T.alloc_fragment((rows,), "float32")
@@ -27,6 +29,8 @@ def online_softmax(scores, weights, acc, peak, total, scale, shares_rows=False):
     T.copy(peak, previous)
     T.reduce_max(scores, peak, dim=1, clear=False)
     for i in T.Parallel(rows):
+        if shares_rows:
+            peak[i] = T.if_then_else((peak[i] - previous[i]) * scale > HEADROOM_BITS, peak[i], previous[i])
         rescale[i] = T.exp2((previous[i] - peak[i]) * scale)
     factor = T.alloc_fragment((rows,), "float32") if shares_rows else rescale
     if shares_rows:
@@ -40,7 +44,8 @@ def online_softmax(scores, weights, acc, peak, total, scale, shares_rows=False):
         total[i] = total[i] * rescale[i] + tile_total[i]
     T.copy(scores, weights)
     for i, j in T.Parallel(rows, acc.shape[1]):
-        acc[i, j] *= factor[i]
+        if not shares_rows or factor[i] != 1:
+            acc[i, j] *= factor[i]
 
 
 @tilewright.jit(pass_configs=FAST_MATH)

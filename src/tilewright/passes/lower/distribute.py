@@ -17,7 +17,7 @@ from tilewright.ir.arithmetic import ONE, TRUE, ZERO, all_of, ceildiv, equal, le
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Const, Element, Expr, Load, Var
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, For, Loop, Role, Stmt, Store
+from tilewright.ir.statements import Block, For, If, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Combine, Copy, Gemm, Parallel, Reduce, Scan
 from tilewright.ir.traverse import (
     branch,
@@ -25,6 +25,7 @@ from tilewright.ir.traverse import (
     contains,
     effects,
     expressions,
+    find,
     map_elements,
     renew,
     substitute_in,
@@ -56,6 +57,7 @@ SMALL_BODY = 64
 SHORT_RUN = 4
 LONGEST_UNROLLED = 256
 MOST_STAGED_BYTES = 256
+LONG_ROW = 32
 
 
 def distribute(kernel: Kernel, context: Context) -> Kernel:
@@ -119,7 +121,7 @@ class _Distributor:
 
     def _loop(self, loop: Parallel, thread: Expr) -> Block:
         if (move := matrix_move(loop, self._context)) is None or self._kernel.thread in move.element.variables:
-            return self._with_crosswise_loads(loop, thread)
+            return self._by_tested_rows(loop, thread) or self._with_crosswise_loads(loop, thread)
         (store,) = loop.body
         assert loop.layout is not None and isinstance(store, Store)
         fragment = store.value if move.is_store else store.target
@@ -138,6 +140,32 @@ class _Distributor:
         self._layouts[staged] = layout
         self.registers[staged] = temporary(staged.name, layout.register_count, staged.dtype)
         return staged
+
+    def _by_tested_rows(self, loop: Parallel, thread: Expr) -> Block | None:
+        """Work on registers under a condition that a long row has in common is skipped by one branch for each row."""
+        match loop:
+            case Parallel(layout=Layout() as layout, body=(If(otherwise=()) as guard,)):
+                tested, touched = guard.condition, effects(loop)
+            case _:
+                return None
+        axes = {axis for axis, var in enumerate(loop.vars) if var in tested.variables}
+        outer = Layout(layout.shape, (), tuple(digit for digit in layout.registers if digit.axis in axes))
+        inner = replace(layout, registers=tuple(digit for digit in layout.registers if digit.axis not in axes))
+        is_exact = loop.extents == tuple(map(Const, layout.padded_shape)) and layout.replicas == 1
+        in_registers = all(buffer.scope is Scope.FRAGMENT for buffer in touched.buffers)
+        is_steady = tested.roots and tested.roots.isdisjoint(touched.writes) and not has_opaque(loop.body)
+        if not (is_exact and in_registers and is_steady) or inner.register_count < LONG_ROW:
+            return None
+
+        def row(number: Expr) -> Block:
+            origin = outer.element(ZERO, number)
+            first = [i + by for i, by in zip(inner.element(thread, ZERO), origin)]
+            test = substitute_in((replace(guard, then=()),), dict(zip(loop.vars, first)))
+            test = map_elements(test, self._layouts, lambda element: self._register(element, layout.first_thread))
+            work = self._iterations(replace(loop, body=guard.then, layout=inner), thread, origin)
+            return tuple(replace(stmt, then=work) for stmt in find(test, If))
+
+        return repeat("row", outer.register_count, row)
 
     def _with_crosswise_loads(self, loop: Parallel, thread: Expr) -> Block:
         """What is contiguous along a thread's second run is loaded first, by a loop that follows that run."""

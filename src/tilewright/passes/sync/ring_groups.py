@@ -12,6 +12,7 @@ from dataclasses import replace
 from tilewright.analysis.dependence import anchor_in
 from tilewright.analysis.liveness import may_jump
 from tilewright.analysis.streams import Stream
+from tilewright.ir.buffers import Scope
 from tilewright.ir.rings import Await, Produce
 from tilewright.ir.statements import Block, For
 from tilewright.ir.tiles import Gemm, Parallel
@@ -64,6 +65,8 @@ def with_early_wait(loop: For) -> For:
     work = [stmt for stmt in loop.body if not isinstance(stmt, Produce)]
     is_straight = all(stmt in work for stmt in (*waits, *gemms)) and not effects(loop).writes & loop.extent.roots
     if not is_straight or not contains(work, Parallel) or any(g.unit != "wgmma" or g.asynchronous for g in gemms):
+        return loop
+    if any(buffer.scope is Scope.GLOBAL for buffer in effects(*work).reads):  # ptxas would start those loads after it
         return loop
     if work.index(waits[0]) > work.index(gemms[-1]):  # the ring would move on before this iteration had its stage
         return loop
