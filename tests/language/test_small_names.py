@@ -193,7 +193,7 @@ def test_raw_words_pass_through_shared_memory(mode, bits, dtype):
     mode.run(kernel, x.reshape(4, -1), y)
     x[5], x[31] = 0, 1
     same(y.reshape(32, n), x[::-1])
-    assert bits < 128 or "*(const uint4*)&x[" in kernel.get_kernel_source()
+    assert bits < 128 or "ld.global.nc.v4" in kernel.get_kernel_source()
 
 
 @every_mode

@@ -232,4 +232,4 @@ def test_large_blocks_keep_their_registers_few(threads, is_batched):
             T.copy(total, Y[bx, :])
 
     (launch,) = kernels(lowered(tilewright.compile(sums)))
-    assert launch.blocks_per_sm == is_batched
+    assert all(loop.kind == "unrolled" for loop in find(launch.body, For)) == is_batched

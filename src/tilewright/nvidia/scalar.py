@@ -197,9 +197,6 @@ def division(out: Writer, op: Op, width: DType, operands: list[str]) -> str:
         return plain(*operands)
     special = " || ".join(["b == 0"] * may_be_zero + ["b == -1"] * may_overflow)
     lines = [f"const {c_type} by = {f'{special} ? 1 : b' if special else 'b'};"]
-    if special and width.bits == 64:  # the usual case, in a fraction of the instructions
-        small = f"(unsigned)a {'/' if is_quotient else '%'} (unsigned)b"
-        lines.insert(0, f"if ((unsigned long long)(a | b) >> 32 == 0 && (unsigned)b) return {small};")
     result = plain("a", "by")
     if floors:
         lines.append("const bool adjust = a % by != 0 && (a < 0) != (by < 0);")

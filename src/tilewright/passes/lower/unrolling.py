@@ -32,19 +32,16 @@ ROLLED_FACTOR = 16
 
 
 def batch_loads(kernel: Kernel, context: Context) -> Kernel:
-    """Unrolls short loops that load from tensors, and lets ptxas spend registers on having those loads in flight."""
-    if not any(map(_only_waits_for_loads, find(kernel.body, For))):
-        return kernel
+    """Unrolls short loops that load from tensors, so that those loads are in flight together."""
     if kernel.threads >= LARGE_BLOCK and product(kernel.grid).high > TYPICAL_SM_COUNT:
-        return kernel  # those registers would cost a multiprocessor one of the few such blocks that it holds
+        return kernel  # their registers would cost a multiprocessor one of the few such blocks that it holds
 
     def rule(loop: Stmt) -> Stmt | None:
         if not isinstance(loop, For) or not _only_waits_for_loads(loop):
             return None
         return replace(loop, kind="unrolled") if loop.extent.high * _size(loop.body) <= WORTH_UNROLLING // 2 else None
 
-    blocks = kernel.blocks_per_sm or int(not kernel.cooperative)
-    return replace(kernel, body=transform(kernel.body, rule), blocks_per_sm=blocks)
+    return replace(kernel, body=transform(kernel.body, rule))
 
 
 def _only_waits_for_loads(loop: For) -> bool:

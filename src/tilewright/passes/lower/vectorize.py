@@ -160,6 +160,8 @@ def _run_of(loop: For) -> int:
         return 1
     lane, sizes = Var.below("lane", 2), []
     for element in elements(loop.body, Scope.GLOBAL, Scope.SHARED):
+        if any(var.dtype is dtypes.POINTER for var in element.variables):
+            return 1  # only vectorized loops are given a test of the address
         pair = substitute(element.args[0], {loop.var: Var.below("pair", loop.extent // 2) * 2 + lane})
         sizes += [element.dtype.bits] * (lane not in (pair - lane).variables)
     return gcd(loop.extent.value, 8 * VECTOR_BYTES // min(sizes)) if sizes and min(sizes) >= 8 else 1

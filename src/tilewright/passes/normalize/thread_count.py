@@ -36,6 +36,8 @@ BUSY_THREADS = 512 * TYPICAL_SM_COUNT
 """With fewer, latency and not bandwidth bounds a kernel."""
 LEAST_SHARE = 8
 """Iterations of its largest loop that a thread should keep."""
+LEAST_HELD = 4
+"""Elements of its largest fragment that a thread should keep, to move them as a vector."""
 
 
 def fit_thread_count(kernel: Kernel, context: Context) -> Kernel:
@@ -57,7 +59,10 @@ def _threads_for_latency(kernel: Kernel) -> int:
         return kernel.threads
     shapes = [loop.extents for loop in find(kernel.body, Parallel)] + [c.source.shape for c in find(kernel.body, Copy)]
     largest, threads = max((product(shape).low for shape in shapes), default=0), kernel.threads
-    while 2 * threads <= min(MOST_THREADS, largest // LEAST_SHARE, BUSY_THREADS // max(product(kernel.grid).high, 1)):
+    most = min(MOST_THREADS, largest // LEAST_SHARE, BUSY_THREADS // max(product(kernel.grid).high, 1))
+    if held := [prod(b.static_shape) for b in buffers_in(kernel.body) if b.scope is Scope.FRAGMENT and not b.base]:
+        most = min(most, max(held) // LEAST_HELD)
+    while 2 * threads <= most:
         threads *= 2
     return threads
 

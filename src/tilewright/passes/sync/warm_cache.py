@@ -38,7 +38,7 @@ HIDING_THREADS = 512
 """A multiprocessor with more threads than this has other work while some of them wait."""
 MOST_PREFETCHES = 16
 """Of one thread, in one place."""
-FARTHEST = 256
+FARTHEST = 64
 """How many loads may be on their way up at once."""
 MOST_TERMS = 256
 """Of a prefetch's place and condition, with the names that it has passed written out."""
@@ -134,7 +134,7 @@ class _Warmer:
             case For() if not contains(stmt.body, *_WAITS):
                 return stmt, _swept(self._block(stmt.body, group)[1], (stmt.var,), (stmt.extent,))
             case For() if stmt.kind != "tiles":
-                return self._loop(stmt, group)
+                return self._loop(stmt, group), []
             case If():
                 (then, first), (otherwise, second) = (self._block(side, group) for side in (stmt.then, stmt.otherwise))
                 sites = [site.under(stmt.condition) for site in first]
@@ -149,8 +149,8 @@ class _Warmer:
                 return map_blocks(stmt, lambda body: self.closed(body, getattr(stmt, "threads", group))), []
         return stmt, []
 
-    def _loop(self, loop: For, group: range) -> tuple[Stmt, list[_Site]]:
-        """Each iteration prefetches for the next, and the first is left to what comes before the loop."""
+    def _loop(self, loop: For, group: range) -> Stmt:
+        """Each iteration prefetches for the next."""
         body, sites = self._block(loop.body, group)
         changing = effects(loop).writes
         steady = [site for site in sites if site.needs.isdisjoint(changing) and not _looks_up(site, loop.var)]
@@ -159,8 +159,7 @@ class _Warmer:
             for site in steady
             if loop.var in site.element.variables
         ]
-        first = [site.given(loop.var, ZERO).under(less(0, loop.extent)) for site in steady]
-        return replace(loop, body=(*self._prefetches(ahead, group), *body)), first
+        return replace(loop, body=(*self._prefetches(ahead, group), *body))
 
     def _prefetches(self, sites: list[_Site], group: range) -> Block:
         made: list[Stmt] = []
