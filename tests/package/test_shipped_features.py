@@ -17,7 +17,7 @@ KINDS = {
     "attention_decode": [
         (PIPELINED | {"persistence", "overlap", "deferred_sum"}, {"tma_store"}),
         (PIPELINED | {"persistence"}, {"overlap", "skipped_mask", "tma_store"}),  # several tokens, over fp8
-        (PIPELINED | {"tma_store"}, {"overlap", "persistence"}),  # latent heads
+        (PIPELINED | {"tma_store"}, {"overlap", "persistence", "fragment_in_registers"}),  # latent heads
     ],
     "cross_entropy": [({"prefetch"}, set())],
     "fp8_gemm": [(GEMM, set())],

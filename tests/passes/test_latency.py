@@ -233,3 +233,17 @@ def test_large_blocks_keep_their_registers_few(threads, is_batched):
 
     (launch,) = kernels(lowered(tilewright.compile(sums)))
     assert all(loop.kind == "unrolled" for loop in find(launch.body, For)) == is_batched
+
+
+@pytest.mark.parametrize(("held", "bound"), [(8, 4), (128, 1)])
+def test_a_small_grid_leaves_registers_for_all_its_blocks_if_that_is_easy(held, bound):
+    @T.prim_func
+    def scaled(X: T.Tensor((512, 128 * held), "float32")):
+        with T.Kernel(512, threads=128) as bx:
+            row = T.alloc_fragment((128 * held,), "float32")
+            T.copy(X[bx, :], row)
+            for i in T.Parallel(128 * held):
+                X[bx, i] = row[i] * 2
+
+    (launch,) = kernels(lowered(tilewright.compile(scaled)))
+    assert launch.blocks_per_sm == bound

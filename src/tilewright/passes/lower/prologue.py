@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import cast, equal, product
+from tilewright.ir.buffers import Scope
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expr import Const, Var
 from tilewright.ir.program import Kernel, TensorMap
@@ -27,7 +28,7 @@ from tilewright.nvidia.tma import PrefetchMap
 from tilewright.nvidia.warp import Exchange, Shuffle
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import is_among
-from tilewright.passes.schedule.register_budget import TYPICAL_SM_COUNT
+from tilewright.passes.schedule.register_budget import BASE_REGISTERS, TYPICAL_SM_COUNT, registers_each
 
 
 def add_prologue(kernel: Kernel, context: Context) -> Kernel:
@@ -67,4 +68,9 @@ def free_registers(kernel: Kernel, context: Context) -> Kernel:
     is_small = 0 < blocks * kernel.threads <= 512 and kernel.read_early is None  # or it shares with other kernels
     # A cooperative grid must fit at once, and cards without `wgmma` may have far fewer multiprocessors.
     few = blocks == 1 and "wgmma" in context.arch.features if kernel.cooperative else is_alone or is_small
-    return replace(kernel, blocks_per_sm=1) if few and not kernel.blocks_per_sm else kernel
+    if not few or kernel.blocks_per_sm:
+        return kernel
+    # Where the arrays fit with ease, loads in flight must not take the registers of a block that would then run later.
+    arrays = sum(b.size_bytes for b in buffers_in(kernel.body) if b.scope is Scope.LOCAL and not b.base) // 4
+    all_fit = not is_alone and 2 * arrays + BASE_REGISTERS <= registers_each(blocks * kernel.threads)
+    return replace(kernel, blocks_per_sm=blocks if all_fit else 1)
