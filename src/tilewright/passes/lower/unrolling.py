@@ -13,7 +13,7 @@ from tilewright.ir.buffers import Scope
 from tilewright.ir.expr import Const, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, If, Let, Stmt
-from tilewright.ir.traverse import children, effects, find, transform
+from tilewright.ir.traverse import children, contains, effects, find, transform
 from tilewright.nvidia.base import Instruction
 from tilewright.nvidia.moves import VectorMove
 from tilewright.passes.context import Context
@@ -49,7 +49,8 @@ def _only_waits_for_loads(loop: For) -> bool:
         return False
     loads = any(buffer.scope is Scope.GLOBAL for buffer in effects(loop).reads - effects(loop).writes)
     is_plain = all(isinstance(stmt, VectorMove) for stmt in find(loop.body, Instruction))
-    return loads and is_plain and 1 < loop.extent.value <= ROLLED_FACTOR
+    has_two_forms = any(contains(stmt.otherwise, For) for stmt in find(loop.body, If))  # no load leaves its own
+    return loads and is_plain and not has_two_forms and 1 < loop.extent.value <= ROLLED_FACTOR
 
 
 def limit_unrolling(kernel: Kernel, context: Context) -> Kernel:
