@@ -13,7 +13,7 @@ from tilewright.analysis.clusters import rank_of, ranks_in
 from tilewright.analysis.footprints import touched_by_lanes
 from tilewright.analysis.signals import has_opaque
 from tilewright.analysis.thread_groups import overlap
-from tilewright.ir.arithmetic import ONE, TRUE, ZERO, all_of, ceildiv, equal, less, substitute
+from tilewright.ir.arithmetic import ONE, TRUE, ZERO, all_of, ceildiv, equal, less, rewriter, substitute
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Const, Element, Expr, Load, Var
 from tilewright.ir.program import Kernel
@@ -25,7 +25,6 @@ from tilewright.ir.traverse import (
     contains,
     effects,
     expressions,
-    find,
     map_elements,
     renew,
     substitute_in,
@@ -157,13 +156,15 @@ class _Distributor:
         if not (is_exact and in_registers and is_steady) or inner.register_count < LONG_ROW:
             return None
 
+        def register(expr: Expr) -> Expr:
+            return self._register(expr, layout.first_thread) if isinstance(expr, Element) else expr
+
         def row(number: Expr) -> Block:
             origin = outer.element(ZERO, number)
             first = [i + by for i, by in zip(inner.element(thread, ZERO), origin)]
-            test = substitute_in((replace(guard, then=()),), dict(zip(loop.vars, first)))
-            test = map_elements(test, self._layouts, lambda element: self._register(element, layout.first_thread))
             work = self._iterations(replace(loop, body=guard.then, layout=inner), thread, origin)
-            return tuple(replace(stmt, then=work) for stmt in find(test, If))
+            test = substitute(tested, dict(zip(loop.vars, first)))
+            return branch(rewriter(register, lambda expr: expr.buffers)(test), work)
 
         return repeat("row", outer.register_count, row)
 
