@@ -4,17 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import reduce
-from typing import Any
 
-import numpy as np
-
-from tilewright.analysis.conditions import conjuncts
-from tilewright.analysis.enumeration import tables
-from tilewright.ir.arithmetic import negate
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, If, Role, Stmt
+from tilewright.ir.statements import Block, Role, Stmt
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import children, effects, own_effects
 
@@ -29,27 +22,6 @@ def with_groups(block: Block, group: range) -> Iterator[tuple[Stmt, range]]:
 
 def statements(kernel: Kernel) -> Iterator[tuple[Stmt, range]]:
     return with_groups(kernel.body, range(kernel.threads))
-
-
-def acting_threads(kernel: Kernel) -> dict[Stmt, frozenset[int]]:
-    """For the statements under conditions on the thread index alone, the threads that pass those."""
-    everyone = np.arange(kernel.threads)
-    found: dict[Stmt, frozenset[int]] = {}
-
-    def visit(block: Block, passing: Any) -> None:
-        acting = frozenset(everyone[passing].tolist())
-        for stmt in block:
-            found[stmt] = found[stmt] | acting if stmt in found else acting
-            if isinstance(stmt, If):
-                for side, condition in ((stmt.then, stmt.condition), (stmt.otherwise, negate(stmt.condition))):
-                    tests = [test for test in conjuncts(condition) if test.variables == {kernel.thread}]
-                    outcomes = (tables([test], {kernel.thread: everyone}) for test in tests)
-                    visit(side, reduce(np.logical_and, (known[0] for known in outcomes if known), passing))
-            elif not stmt.collective:
-                visit(children(stmt), passing)
-
-    visit(kernel.body, everyone >= 0)
-    return {stmt: acting for stmt, acting in found.items() if len(acting) < kernel.threads and not stmt.collective}
 
 
 def groups_using(kernel: Kernel) -> dict[Buffer, list[range]]:

@@ -12,9 +12,9 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 
 from tilewright._records import Value
+from tilewright.analysis.acting_threads import acting_threads
 from tilewright.analysis.footprints import Footprint, Touch, is_tma_copy, revisited_tensors, tma_stores, touches
 from tilewright.analysis.signals import signals
-from tilewright.analysis.thread_groups import acting_threads
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.diagnostics import warn
 from tilewright.ir.arithmetic import TRUE, ZERO, all_of, index, negate, nodes
