@@ -329,7 +329,7 @@ class JITFunction:
             f"if {own}found and not ({own}surplus or {own}extra):",
             f"    {own}result = {own}found.run({tuple_text(self._run_time)})",
             f"    if {own}result is not {own}miss: return {own}result",
-            f"return {own}slow(({''.join(f'{name}, ' for name in names)}), {own}surplus, {own}extra)",
+            f"return {own}slow({tuple_text(names)}, {own}surplus, {own}extra)",
         ]
         header = ", ".join((*declared, f"**{own}extra"))
         return define("call", header, lines, {own + name: value for name, value in helpers.items()})

@@ -84,7 +84,7 @@ def _with_producer(kernel: Kernel, schedule: Schedule, found: list[Stream], cont
         RoleSize("producer", registers.producer_threads, registers.producer if registers.trades else None),
     )
     schedule = replace(schedule, roles=roles, blocks_per_sm=blocks)
-    sizes: dict[Stmt, int] = {stream.load: -(-stream.tile.size_bytes // 1024) * 1024 for stream in found}
+    sizes = _stage_bytes(found)
     room = 0 if kernel.pool else shared_bytes_for(blocks, context) - used  # tiles of run-time size may need it all
     goals = [ENOUGH_IN_FLIGHT_BYTES, *[AMPLE_IN_FLIGHT_BYTES] * (not _needs_l1(kernel, schedule))]
     for goal, family in product(goals, families):
@@ -107,7 +107,7 @@ def _with_longer_leads(kernel: Kernel, schedule: Schedule, found: list[Stream], 
     packed = pack_shared(expand_schedule(replace(kernel, schedule=schedule), context), context)
     blocks = blocks_with_room(replace(packed, grid=kernel.grid), context)
     room = shared_bytes_for(blocks, context) - packed.shared_bytes - SLACK_BYTES
-    sizes: dict[Stmt, int] = {stream.load: -(-stream.tile.size_bytes // 1024) * 1024 for stream in found}
+    sizes = _stage_bytes(found)
     entries = list(schedule.entries)
     for loop in dict.fromkeys(entry.loop for entry in entries):
         assert loop is not None
@@ -119,6 +119,11 @@ def _with_longer_leads(kernel: Kernel, schedule: Schedule, found: list[Stream], 
             names = ", ".join(entry.name for entry in entries if entry.loop is loop)
             context.remark("extra_stages", f"spare shared memory raises the stages of {names} to {versions}", loop.at)
     return replace(schedule, entries=tuple(entries))
+
+
+def _stage_bytes(found: list[Stream]) -> dict[Stmt, int]:
+    """What one more stage of each load takes, once it is aligned."""
+    return {stream.load: -(-stream.tile.size_bytes // 1024) * 1024 for stream in found}
 
 
 def _needs_l1(kernel: Kernel, schedule: Schedule) -> bool:
