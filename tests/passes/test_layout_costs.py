@@ -155,3 +155,23 @@ def test_rows_that_a_serial_loop_fills_are_shared_among_warps_unless_one_needs_t
     mode.run(kernel, x, s)
     np.testing.assert_array_equal(s, x.sum(axis=1).cumsum() if carried else x.sum(axis=1))
     assert ("__syncthreads" in kernel.get_kernel_source(arch="sm_90a")) == carried
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_fragment_that_is_stored_narrower_later_wastes_nothing(rows):
+    @T.prim_func
+    def twice(
+        X: T.Tensor((rows, 8192), "bfloat16"),
+        Y: T.Tensor((rows, 8192), "bfloat16"),
+        Z: T.Tensor((rows, 8192), "float8_e4m3fn"),
+    ):
+        with T.Kernel(1024, threads=256):
+            x, peak = T.alloc_fragment((rows, 8192), "float32"), T.alloc_fragment((rows,), "float32")
+            for i, j in T.Parallel(rows, 8192):
+                x[i, j] = X[i, j]
+                Y[i, j] = x[i, j]
+            T.reduce_max(x, peak, dim=1)
+            for i, j in T.Parallel(rows, 8192):
+                Z[i, j] = x[i, j] / peak[i]
+
+    assert not [access for access in memory_accesses(tilewright.compile(twice)) if access.flaw]

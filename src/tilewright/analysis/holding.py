@@ -60,8 +60,13 @@ class Access(Value):
     @property
     def permutation(self) -> list[int] | None:
         """The same, if the loop reaches each element once."""
-        axes = [axis for axis in self._plain_axes or () if axis is not None]
-        return axes if len(axes) == len(self.loop.vars) == len(self.element.args) else None
+        if (plain := self._plain_axes) is None or len(plain) != len(self.element.args):
+            return None
+        if any(axis is None and extent != 1 for axis, extent in zip(plain, self._extents)):
+            return None
+        # The index of an axis of one has been folded to zero.
+        unit_axes = (axis for axis in range(len(plain)) if axis not in plain)
+        return [next(unit_axes) if axis is None else axis for axis in plain]
 
     def _iterations(self, numbers: np.ndarray) -> Sequence[np.ndarray]:
         return np.unravel_index(numbers, self._extents) if self._extents else ()
