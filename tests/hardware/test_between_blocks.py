@@ -273,6 +273,12 @@ def test_the_first_release_with_clusters_gets_no_relaxed_arrival():
         assert find(kernels(lowered(kernel, arch)), ClusterArrive)[0].relaxed == is_relaxed
 
 
+@pytest.mark.parametrize(("signal", "own", "added"), [("cluster", 2, 1), ("mbarrier", 1, 2), ("none", 1, 2)])
+def test_a_closing_barrier_is_added_only_if_none_follows_the_last_exchange(signal, own, added):
+    kernel = passing_round("float32", 32, signal).compile()
+    assert len(find(kernels(lowered(kernel, architecture("sm_90a"))), ClusterArrive)) == own + added
+
+
 def test_a_target_without_clusters_refuses_them():
     with pytest.raises(ProgramError, match="needs thread block clusters, which this build for sm_80 lacks"):
         split_along_k.compile().get_kernel_source(arch="sm_80")

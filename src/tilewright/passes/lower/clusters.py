@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.analysis.clusters import reaches_other_blocks
+from tilewright.analysis.clusters import cooperates, reaches_other_blocks
 from tilewright.diagnostics import Position
 from tilewright.ir.buffers import Scope
 from tilewright.ir.program import Kernel
@@ -12,7 +12,6 @@ from tilewright.ir.statements import Block, Stmt
 from tilewright.ir.traverse import contains, effects, find, map_blocks, transform
 from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteArrive, RemoteMove
 from tilewright.nvidia.mbarrier import MbarrierWait
-from tilewright.nvidia.tma import BulkWait
 from tilewright.passes.context import Context
 
 
@@ -49,8 +48,10 @@ def strengthen_arrivals(kernel: Kernel, context: Context) -> Kernel:
 
 
 def _ending_together(body: Block, at: Position | None) -> Block:
-    """Each thread's last act is to pass the cluster's barrier."""
-    kinds = [type(stmt) for stmt in body if not isinstance(stmt, BulkWait)]
-    if kinds[-2:] == [ClusterArrive, ClusterWait]:
+    """Each thread passes the cluster's barrier after its last dealings with another block.
+
+    One more at the very end would keep the block waiting until all its stores had landed.
+    """
+    if [type(stmt) for stmt in body if cooperates((stmt,))][-2:] == [ClusterArrive, ClusterWait]:
         return body
     return (*body, ClusterArrive(at=at), ClusterWait(at=at))
