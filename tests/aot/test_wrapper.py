@@ -347,7 +347,8 @@ def test_after_load_a_call_loads_nothing(fake_driver, library):
     assert library.load() == 0 and gpu.calls.count("cuModuleLoadData") == len(KERNELS)
     gpu.clear()
     assert library("doubled", 4096, 8192, 5, stream=77) == 0
-    assert gpu.calls == ["cuCtxGetCurrent", "cuCtxGetId", "cuLaunchKernelEx"] and gpu.launches[0].stream == 77
+    assert gpu.calls == ["cuCtxGetCurrent", "cuCtxGetId", "cuStreamIsCapturing", "cuLaunchKernelEx"]
+    assert gpu.launches[0].stream == 77
 
 
 def test_threads_on_devices_of_two_architectures(fake_driver, library):

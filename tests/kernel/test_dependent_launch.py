@@ -102,6 +102,8 @@ def with_start(start):
             elif start == "address":
                 T.annotate_restrict_buffers(x)
                 held[0] += 0 * x[0]
+            elif start == "prefetch":
+                T.prefetch_l1(x[0])
             elif start == "return":
                 if x[block] < 0:
                     T.thread_return()
@@ -120,13 +122,13 @@ def with_start(start):
 
 
 STARTS = {"write": "writes y", "read": "writes made", "address": "address", "return": "without waiting"}
-STARTS |= {"branch": "a branch", "loop": "a loop"}
+STARTS |= {"branch": "a branch", "loop": "a loop", "prefetch": "L1"}
 
 
 @pytest.mark.parametrize(("start", "reason"), STARTS.items())
 def test_the_wait_moves_up_past_what_an_earlier_kernel_could_disturb(start, reason):
     kernel = with_start(start)
-    assert read_before_the_wait(kernel) == [None, {"weights"}]
+    assert read_before_the_wait(kernel) == [set(), {"weights"}]
     (remark,) = (found for found in kernel.remarks("sm_90a") if found.name == "dependent_launch" and found.missed)
     assert reason in remark.message
 
@@ -167,7 +169,7 @@ def test_the_last_elements_of_an_unaligned_load_come_after_the_wait(mode):
     assert "x_end" in kernel.get_kernel_source("sm_90a") and read_before_the_wait(kernel) == [{"weights"}]
 
 
-def triangular_product(place):
+def triangular_product(place, starts_from_zero=False):
     """Its tiles are uneven, so on Hopper a producer draws them from a counter."""
     square = (512, 512)
 
@@ -178,7 +180,7 @@ def triangular_product(place):
             total = T.alloc_fragment((64, 64), "float32")
             if place == "first":
                 T.pdl_sync()
-            T.copy(b[line * 64, column * 64], total)
+            T.clear(total) if starts_from_zero else T.copy(b[line * 64, column * 64], total)
             if place == "later":
                 T.pdl_sync()
             for step in T.Pipelined(line + 1, num_stages=2):

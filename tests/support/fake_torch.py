@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from tilewright.cuda import driver
 from tilewright.runtime import arrays, binding, formulas, plan, shortcut
 from tilewright.runtime.dispatch import Dispatcher
 from tilewright.runtime.storage import storage_dtypes, storage_layout
@@ -42,6 +43,10 @@ class FakeCuda:
         monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", empty_here)
         monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: self.current_device, raising=False)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", self._stream, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", self._is_capturing, raising=False)
+
+    def _is_capturing(self):
+        return driver.Device(self.current_device).is_capturing(self._stream(self.current_device))
 
     def _stream(self, ordinal):
         return getattr(self._streams, "current", 0)
@@ -75,6 +80,7 @@ def all_on_gpu(fake_driver, monkeypatch):
     monkeypatch.setattr(torch, "empty_strided", lambda *layout, device=None, **others: on_cpu(*layout, **others))
     monkeypatch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: gpu.stream, raising=False)
+    monkeypatch.delattr(torch._C, "_cuda_isCurrentStreamCapturing", raising=False)
     gpu.stream = 0
     return gpu
 

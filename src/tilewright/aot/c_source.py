@@ -92,7 +92,8 @@ class Wrapper:
             fields = (
                 symbol(step["function"], contents["kernels"][kernel]["module"], step["function"]),
                 *(kernels.index(kernel), self._archs.index(arch), step["threads"], step["shared_bytes"]),
-                *(int(step["cooperative"]), len(attributes), f"tw_attributes_{number}" if attributes else "NULL"),
+                *(int(step["cooperative"]), int(step.get("ordinary_in_graphs", False))),
+                *(len(attributes), f"tw_attributes_{number}" if attributes else "NULL"),
             )
             rows.append(f"{{{', '.join(map(str, fields))}}}")
         yield c_text.table("static const tw_site tw_sites[]", (*rows, "{.kernel = -1}"))

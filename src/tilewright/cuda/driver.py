@@ -291,7 +291,7 @@ def launch_config(
     cluster: Sequence[int] | None = None,
     programmatic: bool = False,
 ) -> LaunchConfig:
-    """A configuration for cuLaunchKernelEx, which keeps its attributes alive."""
+    """A configuration for cuLaunchKernelEx, which keeps its attributes alive. `programmatic` is the last of them."""
 
     def three(extents: Sequence[int]) -> tuple[int, ...]:
         if len(extents) > 3 or not all(0 <= extent < 2**32 for extent in extents):

@@ -117,6 +117,8 @@ class Kernel(Stmt):
     cooperative: bool = False
     read_early: tuple[Buffer, ...] | None = None
     """If given, it may start while earlier kernels run, and these are the tensors that it may read before it waits."""
+    is_early_in_graphs: bool = True
+    """False where the compiler chose that: beside ordinary launches in a CUDA graph, an early start costs time."""
     placement: Mapping[Buffer, range] = field(default_factory=dict)
     """The bytes that each shared buffer takes, from when they are packed until they become views."""
 

@@ -19,6 +19,7 @@ from tilewright.passes.lower import verify as thread
 from tilewright.passes.lower.addresses import lower_addresses
 from tilewright.passes.lower.clusters import join_cluster, strengthen_arrivals
 from tilewright.passes.lower.distribute import distribute
+from tilewright.passes.lower.early_start import start_early
 from tilewright.passes.lower.fast_math import approximate_math
 from tilewright.passes.lower.group_barriers import name_group_barriers
 from tilewright.passes.lower.host_values import hoist_host_values
@@ -172,6 +173,7 @@ _LOWER = (
     batch_loads,
     limit_unrolling,
     free_registers,
+    start_early,
     check_instructions,
 )
 STAGES = (

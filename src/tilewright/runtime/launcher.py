@@ -25,6 +25,7 @@ from tilewright.cuda import driver
 from tilewright.diagnostics import ArgumentError, Position
 from tilewright.ir.dtypes import DTYPES
 from tilewright.runtime import formulas, plan
+from tilewright.runtime.capture import capture_test
 from tilewright.runtime.counters import Counters
 from tilewright.runtime.formulas import python
 from tilewright.runtime.generated import define, indent
@@ -65,7 +66,12 @@ class _Site:
         self.shape = bytes(self._template)[4 * rank : driver.LaunchConfig.stream.offset]
         """The part of the configuration between the grid and the stream."""
         self._shared_offset = driver.LaunchConfig.shared_bytes.offset - 4 * rank
-        self.pack = struct.Struct(f"@{''.join(self._codes)}0Q{rank}I{len(self.shape)}sQ").pack_into
+        captured = driver.LaunchConfig.from_buffer_copy(self._template)
+        captured.attribute_count -= (depends_on_capture := step.get("ordinary_in_graphs", False))
+        self.ends = [bytes(config)[driver.LaunchConfig.attributes.offset :] for config in (self._template, captured)]
+        """The part after the stream: outside a graph, and in one. It is packed only if the two differ."""
+        end = f"{len(self.ends[0])}s" * depends_on_capture
+        self.pack = struct.Struct(f"@{''.join(self._codes)}0Q{rank}I{len(self.shape)}sQ{end}").pack_into
 
     def shape_with(self, shared_bytes: int) -> bytearray:
         struct.pack_into("@I", shape := bytearray(self.shape), self._shared_offset, shared_bytes)
@@ -164,12 +170,16 @@ class Launcher:
             "bits": _bits,
             "sm_count": device.sm_count,
             "counters": self.counters and self.counters.addresses,
+            "is_capturing": capture_test(device),
         }
+        self.minds_graphs = any(step.get("ordinary_in_graphs") for step in steps)
+        """Whether it launches differently while a graph is being captured. `lines` then needs `in_graph`."""
         counts = {"p": len(signature["params"]), "n": len(signature["sizes"]), "w": len(variant["scratch_bytes"])}
         self.symbols = [f"{letter}{number}" for letter, count in counts.items() for number in range(count)]
         self._known = {"sm_count": device.sm_count}
         self.lines = self._plan_lines(self._issuing)
-        self.issue = define("run", ", ".join(("stream", *self.symbols)), self.lines, self.namespace)
+        lines = ["in_graph = stream and is_capturing(stream)"] * self.minds_graphs + self.lines
+        self.issue = define("run", ", ".join(("stream", *self.symbols)), lines, self.namespace)
         """Takes a stream, and the value of each of `symbols`."""
 
     def run(self, stream: int, values: dict[str, Any]) -> None:
@@ -177,7 +187,10 @@ class Launcher:
             self.issue(stream, *(values[symbol] for symbol in self.symbols))
 
     def record(self, stream: int, values: dict[str, Any]) -> list[tuple[Any, ...]]:
-        """The launches of a call, not issued: `(config, function, pointers, memory)`, in frames that never change."""
+        """The launches of a call, not issued: `(config, function, pointers, memory)`, in frames that never change.
+
+        They are those for a stream that is not being captured.
+        """
         recorded: list[tuple[Any, ...]] = []
         self._recorder(recorded, stream, *(values[symbol] for symbol in self.symbols))
         return recorded
@@ -189,7 +202,7 @@ class Launcher:
             return [frame, pack, f"recorded.append((config, function_{number}, pointers, memory))"]
 
         lines, header = self._plan_lines(keep), ", ".join(("recorded", "stream", *self.symbols))
-        return define("record", header, lines, self.namespace | {"sites": self.sites})
+        return define("record", header, lines, self.namespace | {"sites": self.sites, "in_graph": False})
 
     def _retry(self, config: Any, function: Any, pointers: Any) -> None:
         """A launch fails, with no effect, in a thread whose context is another device's or none."""
@@ -257,6 +270,9 @@ class Launcher:
             if "needed_shared_bytes" in step:
                 self.namespace[shape], shape = site.shape_with, f"{shape}({python(step['needed_shared_bytes'])})"
             packed = ", ".join((*values, *grid, shape, "stream"))
+            if step.get("ordinary_in_graphs"):
+                self.namespace[f"ends_{number}"] = site.ends
+                packed += f", ends_{number}[1 if in_graph else 0]"
             body += issue(number, f"pack_{number}(memory, 0, {packed})")
         if not dynamic:
             return body

@@ -58,8 +58,9 @@ class Placements:
         if self.recalls_sizes:
             sized = f"{self._addresses}, {tuple_text(self._tensors)}, launches, {', '.join(self._sizes)}"
             note = f"if {note}: placements.note_sizes({sized})"
+        found = f"(packed := launches.get(key := {tuple_text(['stream', *made]) if made else 'stream'}))"
         return [
-            f"if packed := launches.get(key := {tuple_text(['stream', *made]) if made else 'stream'}):",
+            f"if {found}{' and not in_graph' * launcher.minds_graphs}:",
             "    for config, function, pointers, memory in packed:",
             "        if launch(config, function, pointers, None): retry(config, function, pointers)",
             "else:",

@@ -107,6 +107,8 @@ class LaunchOptions(TypedDict, total=False):
     cluster: list[int]
     programmatic: bool
     """Whether it may start before the kernels ahead of it have ended, since it waits for them itself."""
+    ordinary_in_graphs: bool
+    """Whether it does without that while its stream is being captured."""
     needed_shared_bytes: Formula
     """If this launch may ask for less than `shared_bytes`."""
 
@@ -176,7 +178,7 @@ def launches(steps: list[Step]) -> list[Launch]:
 def attributes(step: Launch) -> dict[str, Any]:
     """Every key of a launch beyond its shape and arguments is a keyword of `driver.launch_config`."""
     plain = ("kind", "function", "at", "grid", "threads", "shared_bytes", "needed_shared_bytes", "arguments")
-    return {key: value for key, value in step.items() if key not in plain}
+    return {key: value for key, value in step.items() if key not in (*plain, "ordinary_in_graphs")}
 
 
 def tensors(signature: Signature) -> dict[int, Tensor]:

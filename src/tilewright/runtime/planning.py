@@ -119,6 +119,8 @@ class _Translator:
                     launch["cluster"] = list(stmt.cluster)
                 if stmt.read_early is not None:
                     launch["programmatic"] = True
+                if not stmt.is_early_in_graphs:
+                    launch["ordinary_in_graphs"] = True
                 if stmt.pool_bytes is not None:
                     launch["needed_shared_bytes"] = self.formula(stmt.pool_bytes)
                 return launch

@@ -37,6 +37,7 @@ def torch_namespace(torch: Any, ordinal: int) -> dict[str, Any]:
         "empty": torch_names.allocator(torch, ordinal),
         "note_writes": torch_names.note_writes(torch),
         "uint8": torch.uint8,
+        "address": torch.Tensor.data_ptr,  # quicker than finding the method at each call
     }
 
 
@@ -67,11 +68,15 @@ def checked_entry(launcher: Launcher, call: Call, framework: Torch, otherwise: E
         tensor = plan.tensors(signature)[position]
         namespace[f"dtype{position}"] = getattr(torch, storage_dtypes(tensor["dtype"])[0])
         shape, strides = (tuple_text(map(python, entries)) for entries in storage_layout(tensor))
-        lines += [f"a{position} = empty({shape}, {strides}, dtype{position})", f"p{position} = a{position}.data_ptr()"]
+        lines += [f"a{position} = empty({shape}, {strides}, dtype{position})", f"p{position} = address(a{position})"]
     for number, size in enumerate(launcher.plan["scratch_bytes"]):
         lines.append(f"scratch{number} = empty(({python(formulas.exact('max', size, 0))},), (1,), uint8)")
-        lines.append(f"w{number} = scratch{number}.data_ptr()")
-    lines += [f"stream = current_stream({ordinal})", *placements.launch_lines()]
+        lines.append(f"w{number} = address(scratch{number})")
+    lines.append(f"stream = current_stream({ordinal})")
+    if launcher.minds_graphs:
+        namespace["captures"] = torch_names.capture_test(torch, ordinal)
+        lines.append("in_graph = stream and captures()")
+    lines += placements.launch_lines()
     if written := [f"a{position}" for position in call.arrays if plan.tensors(signature)[position]["written"]]:
         lines.append(f"note_writes({tuple_text(written)})")
     if results := [f"a{position}" for position in signature["outputs"]]:
@@ -88,7 +93,7 @@ def _argument_reads(signature: Signature, call: Call) -> tuple[list[str], list[s
         if (param := signature["params"][position])["kind"] == "scalar":
             tests.append(_scalar_test(f"p{position}", param))
         elif position in call.arrays:
-            reads.append(f"p{position} = a{position}.data_ptr()")
+            reads.append(f"p{position} = address(a{position})")
         else:
             reads.append(f"p{position} = 0")
             tests.append(f"a{position} is None")
@@ -196,6 +201,7 @@ def bound_entry(
     lines = [
         "key = stream = current_stream()",
         *["if (key := identity(stream)) is None: return plainly()"] * bool(launcher.counters),
+        *["if stream and is_capturing(stream): return plainly()"] * (launcher.minds_graphs and not launcher.counters),
         "for config, function, pointers, memory in known(key) or record(key, stream):",
         "    if launch(config, function, pointers, None): retry(config, function, pointers)",
         *["note_writes(written)"] * bool(written),

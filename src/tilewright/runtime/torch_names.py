@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tilewright.cuda import driver
+from tilewright.runtime import capture
 
 
 def private(torch: Any, path: str, public: Any) -> Any:
@@ -25,11 +26,24 @@ def allocate(torch: Any, ordinal: int, shape: tuple[int, ...], strides: tuple[in
 def allocator(torch: Any, ordinal: int) -> Callable[..., Any]:
     """Takes a shape, strides and a dtype. The private one skips the dispatcher, but serves only the current device."""
     public = functools.partial(allocate, torch, ordinal)
-    here = private(torch, "_C._dynamo.guards._empty_strided_cuda", public)
+    return _on_device(torch, ordinal, private(torch, "_C._dynamo.guards._empty_strided_cuda", public), public)
+
+
+def capture_test(torch: Any, ordinal: int) -> Callable[[], int]:
+    """Whether a device's current stream is being captured. The private one is quicker, but serves only the current."""
+    stream, asks_driver = current_stream(torch), capture.capture_test(driver.Device(ordinal))
+
+    def public() -> int:
+        return asks_driver(stream(ordinal))
+
+    return _on_device(torch, ordinal, private(torch, "_C._cuda_isCurrentStreamCapturing", public), public)
+
+
+def _on_device(torch: Any, ordinal: int, here: Callable[..., Any], anywhere: Callable[..., Any]) -> Callable[..., Any]:
     if driver.device_count() == 1:
         return here
     current_device = private(torch, "_C._cuda_getDevice", torch.cuda.current_device)
-    return lambda shape, strides, dtype: (here if current_device() == ordinal else public)(shape, strides, dtype)
+    return lambda *args: (here if current_device() == ordinal else anywhere)(*args)
 
 
 def dispatch_modes(torch: Any) -> Callable[[], int]:
@@ -47,6 +61,18 @@ def bare_apply(torch: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def has_dispatch_mode(torch: Any) -> bool:
     return dispatch_modes(torch)() > 0
+
+
+def dual_level(torch: Any) -> Callable[[], int]:
+    """Negative outside forward-mode differentiation. No public way rules that out."""
+    return lambda: getattr(torch.autograd.forward_ad, "_current_level", 0)
+
+
+def has_tangent(torch: Any, values: Iterable[Any]) -> bool:
+    if dual_level(torch)() < 0:
+        return False
+    unpack = torch.autograd.forward_ad.unpack_dual
+    return any(isinstance(value, torch.Tensor) and unpack(value).tangent is not None for value in values)
 
 
 def note_writes(torch: Any) -> Callable[[tuple[Any, ...]], None]:

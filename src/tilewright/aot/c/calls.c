@@ -264,8 +264,10 @@ TW_HELPER int tw_encode(tw_map *map, uint64_t address, const tw_map_shape *shape
 
 TW_HELPER int tw_launch(const tw_call *call, void **arguments) {
     const tw_site *site = &tw_sites[call->due_site];
+    int is_capturing = 0; /* if so, the launch does without its last attribute, which lets it start early */
+    if (site->is_ordinary_in_graphs && call->stream) TW_CUDA(cuStreamIsCapturing, call->stream, &is_capturing);
     const tw_config config = {{call->grid[0], call->grid[1], call->grid[2]}, {site->threads, 1, 1}, call->shared_bytes,
-                              call->stream, site->attributes, site->attribute_count};
+                              call->stream, site->attributes, site->attribute_count - (is_capturing != 0)};
     TW_CUDA(cuLaunchKernelEx, &config, call->context->functions[call->due_site], arguments, NULL);
     return TILEWRIGHT_SUCCESS;
 }

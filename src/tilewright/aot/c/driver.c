@@ -116,7 +116,7 @@ typedef struct { const char *name; int module; void *key; } tw_symbol;
 typedef struct {
     tw_symbol symbol;
     int kernel, arch;
-    uint32_t threads, shared_bytes, is_cooperative, attribute_count;
+    uint32_t threads, shared_bytes, is_cooperative, is_ordinary_in_graphs, attribute_count;
     const tw_attribute *attributes;
 } tw_site;
 

@@ -84,7 +84,7 @@ def pdl_sync() -> None:
 
 
 def pdl_trigger() -> None:
-    """Once every block has come here, the next kernel may start, if it calls `T.pdl_sync`. It changes only speed."""
+    """Once every block has come here, the next kernel may start, if it is one that waits. It changes only speed."""
     builder = current("T.pdl_trigger")
     builder.emit(LaunchTrigger(at=builder.at))
 

@@ -19,6 +19,7 @@ from tilewright.ir.statements import For, Role, Stmt
 from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import contains, effects, find, transform
 from tilewright.nvidia.escapes import Extern
+from tilewright.nvidia.moves import Prefetch
 from tilewright.nvidia.sync import LaunchControl, LaunchWait, ThreadExit
 from tilewright.passes.context import Context, Obstacle
 
@@ -72,6 +73,8 @@ def _obstacle(stmt: Stmt, context: Context) -> Obstacle | None:
         return Obstacle("a kernel that ends without waiting would let the next overtake the one before", fix)
     if any(map(is_opaque, find((stmt,), Extern))):
         return Obstacle("an external function may touch any memory", fix)
+    if any(prefetch.cache == "L1" for prefetch in find((stmt,), Prefetch)):
+        return Obstacle("L1 could keep values that an earlier kernel is still to change", fix)
     changing = effects(*context.program.body).writes
     for tensor in _tensors(stmt):
         if tensor.is_address_space:
