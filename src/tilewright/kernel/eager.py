@@ -14,7 +14,7 @@ from tilewright.language.buffers.declarations import TensorType
 from tilewright.language.entry.eager import EagerFunction, Source, recording
 from tilewright.language.values.scalars import from_extent
 from tilewright.runtime import arrays, plan
-from tilewright.runtime.generated import define, tuple_text
+from tilewright.runtime.generated import define, inlined, tuple_text
 
 MISS: Any = type("missing argument", (), {})()
 """Stands for an argument that was not given, and for a call that was not made."""
@@ -96,13 +96,18 @@ class Specialisation:
                 "    return MISS",
                 f"return dispatcher.entry({'args' if takes_all else tuple_text(names[name] for name in parameters)})",
             ]
-            checks, namespace = keys.unchanged(self._dependencies)
-            namespace |= {"known": known, "MISS": MISS}
+            checks, watched = keys.unchanged(self._dependencies)
+            watched["MISS"] = MISS
+            namespace = watched | {"known": known}
             if len(known) == 1 and takes_all:
                 (only,) = known.values()
                 if all(_is_checked(source, only.signature, parameters) for source in sources):
-                    namespace |= {"only": only, "look_up": define("look_up", "args", lines, namespace)}
-                    lines = ["return only.entry(args, look_up)"]
+                    look_up = define("look_up", "args", lines, namespace)
+                    if entry := inlined(only.entry):
+                        lines, namespace = list(entry[0]), entry[1] | watched | {"otherwise": look_up}
+                    else:
+                        namespace |= {"only": only, "look_up": look_up}
+                        lines = ["return only.entry(args, look_up)"]
             self.run = define("run", "args", [*checks, "if not unchanged: return MISS", *lines], namespace)
             self._generated_for = (sources, parameters)
 

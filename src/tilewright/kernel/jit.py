@@ -285,11 +285,12 @@ class JITFunction:
                 fix = f"pass it; to make a kernel without running it, call {self.__name__}.compile"
                 raise ArgumentError(f"{self.__name__}: needs a value for {name}", self._at, fix)
         kernel, parameters = self._placed(lambda: specialisation.kernel(specialisation.constants(arguments)))
+        result = kernel._dispatcher.entry([arguments[name] for name in parameters])
         if arguments.keys() <= self.signature.parameters.keys():
             specialisation.speed_up(arguments, parameters)
             if self._is_usual(arguments):
                 self._usual, self._usual_count = specialisation, len(self._run_time)
-        return kernel._dispatcher.entry([arguments[name] for name in parameters])
+        return result
 
     def _is_usual(self, arguments: Mapping[str, Any]) -> bool:
         """Whether the call could have passed only its run-time arguments, by position. Such a one needs no binding."""

@@ -21,10 +21,16 @@ def tuple_text(items: Iterable[str]) -> str:
 
 
 def define(name: str, header: str, body: Iterable[str], namespace: dict[str, Any]) -> Callable[..., Any]:
-    exec(_compiled(name, (f"def {name}({header}):", *indent(body))), scope := dict(namespace))
+    exec(_compiled(name, (f"def {name}({header}):", *indent(body := tuple(body)))), scope := dict(namespace))
     function = scope[name]
+    function.body = body
     function.__code__ = function.__code__.replace()  # Python adapts a code object to one set of globals
     return function
+
+
+def inlined(function: Callable[..., Any]) -> tuple[tuple[str, ...], dict[str, Any]] | None:
+    """The body and the namespace of a function that `define` made, for one that saves itself the call."""
+    return (body, function.__globals__) if (body := getattr(function, "body", None)) else None
 
 
 @functools.cache
