@@ -115,6 +115,9 @@ class Dispatcher:
         launcher, framework = route
         outputs = self._allocate(call, framework)
         result, written = as_result(self.signature, outputs), written_tensors(self.signature, call, outputs.values())
+        owners = (*(array.owner for array in call.arrays.values()), *outputs.values())
+        # A tensor may be given other memory, as by `parameter.data = ...`, and the launch still names the old.
+        storages = [owner.untyped_storage() for owner in owners if is_instance(owner, "torch", "Tensor")]
 
         def plainly() -> Any:
             now = framework
@@ -124,7 +127,9 @@ class Dispatcher:
             note_writes(written)
             return result
 
-        return shortcut.bound_entry(launcher, framework, call, result, written, plainly)
+        bound = shortcut.bound_entry(launcher, framework, call, result, written, plainly)
+        vars(bound)["storages"] = storages
+        return bound
 
     def _allocate(self, call: Call, framework: Framework) -> dict[int, Any]:
         outputs = {}
