@@ -174,3 +174,13 @@ def test_a_replay_makes_the_launches_that_the_op_does(all_on_gpu, monkeypatch):
     for module in ("products", "rows"):
         monkeypatch.delattr(f"tilewright.ops._launch.{module}.kernel_of")
     assert step() == first and len(first) >= 5
+
+
+def test_a_tangent_is_refused_and_not_dropped(device):
+    forward, x = torch.autograd.forward_ad, random(device, HALF, 4, 64)
+    for _ in range(4):
+        want = ops.softmax(x)
+    with forward.dual_level():
+        assert torch.equal(ops.softmax(x), want)
+        with pytest.raises(ArgumentError, match="no forward-mode derivative"):
+            ops.softmax(forward.make_dual(x, torch.ones_like(x)))

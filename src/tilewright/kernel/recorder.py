@@ -81,6 +81,7 @@ class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         looks_alike = self._constant(exact_test(torch, [tensor.real for tensor in self._given]))
         self._tests.append(f"{looks_alike}({', '.join(f't{tensor.number}' for tensor in self._given)})")
         self._tests += ["not dispatch_modes()", f"grad_mode() is {torch.is_grad_enabled()}", shortcut.same_arch()]
+        self._tests.append(f"{self._constant(torch_names.dual_level(torch))}() < 0")
         self._tests.append(f"autocast('cuda') is {torch.is_autocast_enabled('cuda')}")
         if torch.is_autocast_enabled("cuda"):
             self.note_setting(lambda: torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cuda"))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from tilewright.diagnostics import ArgumentError
 from tilewright.kernel import replay
 from tilewright.ops import _launch
 from tilewright.ops._arrays import is_torch, wants_gradient
-from tilewright.runtime.torch_names import has_dispatch_mode
+from tilewright.runtime.torch_names import has_dispatch_mode, has_tangent
 
 
 def run(name: str, *arguments: Any) -> Any:
@@ -16,6 +17,11 @@ def run(name: str, *arguments: Any) -> Any:
     if is_torch(arguments[0]):
         torch = sys.modules["torch"]
         watched = torch.compiler.is_compiling() or has_dispatch_mode(torch)
+        if not watched and has_tangent(torch, arguments):  # PyTorch would take the result's tangent for zero
+            fix = "use PyTorch's own operator here, or reverse mode"
+            raise ArgumentError(
+                f"{name}: an argument has a tangent, but the ops have no forward-mode derivative", fix=fix
+            )
         if watched or wants_gradient(*arguments):
             from tilewright.ops import _operators
 
