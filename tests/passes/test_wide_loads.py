@@ -187,3 +187,16 @@ def test_a_table_that_the_kernel_writes_is_read_each_time(mode):
     a, b = np.array([3, 0, 7, 2, 0, 0, 0, 5], "i4"), np.zeros(4, "i4")
     mode.run(tilewright.compile(chase), np.zeros(1, "i4"), a, b)
     assert b.tolist() == [3, 2, 7, 5]
+
+
+def test_a_launch_of_one_thread_keeps_its_short_loops():
+    def counting_up(blocks):
+        @T.prim_func
+        def count(A: T.Tensor((4,), "int32"), B: T.Tensor((blocks, 4), "int32")):
+            with T.Kernel(blocks, threads=1) as block:
+                for i in T.serial(4):
+                    B[block, i] = A[i] + 1
+
+        return tilewright.compile(count).get_kernel_source("sm_80")
+
+    assert "uint4" in counting_up(2) and "uint4" not in counting_up(1)

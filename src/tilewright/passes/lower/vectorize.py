@@ -32,6 +32,7 @@ from tilewright.ir.arithmetic import (
     apply,
     negate,
     nodes,
+    product,
     rewriter,
     substitute,
     with_args,
@@ -135,7 +136,9 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
             return (replace(stmt, is_async=False),)
         return (AsyncCopy(_address(stmt.target), _address(source), source.dtype.bytes, valid, at=stmt.at),)
 
-    body = transform(transform(_outside_vectors(kernel.body, in_runs), rule), single)
+    # A launch of one thread only sets something up, and stays as it was written.
+    body = kernel.body if kernel.threads * product(kernel.grid).high == 1 else _outside_vectors(kernel.body, in_runs)
+    body = transform(transform(body, rule), single)
     return replace(kernel, body=realigner.with_ends(body, kernel.read_early))
 
 
