@@ -175,3 +175,20 @@ def test_a_fragment_that_is_stored_narrower_later_wastes_nothing(rows):
                 Z[i, j] = x[i, j] / peak[i]
 
     assert not [access for access in memory_accesses(tilewright.compile(twice)) if access.flaw]
+
+
+@every_mode
+def test_both_short_axes_of_small_matrices_reduce_within_a_warp(mode, numbers):
+    @T.prim_func
+    def centre(A: T.Tensor((32, 4, 4), "float32"), B: T.Tensor((32, 4, 4), "float32")):
+        with T.Kernel(1, threads=128):
+            x, sums = T.alloc_fragment((32, 4, 4), "float32"), T.alloc_fragment((32, 4), "float32")
+            T.copy(A, x)
+            T.reduce_sum(x, sums, dim=1)
+            for n, i, j in T.Parallel(32, 4, 4):
+                B[n, i, j] = x[n, i, j] - sums[n, j]
+
+    a, b = numbers("float32", 32, 4, 4), np.zeros((32, 4, 4), "f4")
+    mode.run(kernel := tilewright.compile(centre), a, b)
+    np.testing.assert_array_equal(b, a - a.sum(1, keepdims=True))
+    assert "__syncthreads" not in kernel.get_kernel_source("sm_90a")

@@ -27,7 +27,7 @@ from tilewright.ir.tiles import Combine, Copy, Gemm, Parallel, Reduce, Scan
 from tilewright.ir.traverse import buffer_of, buffers_in, effects, find, kernels, own_effects, read_by, walk
 from tilewright.layout import Layout
 from tilewright.nvidia.atomics import Atomic
-from tilewright.nvidia.base import Instruction
+from tilewright.nvidia.base import WARP, Instruction
 from tilewright.passes.context import VECTOR_BYTES, Context, Tactic
 from tilewright.passes.normalize.fragment_homes import replica_group
 from tilewright.passes.place.clashes import recomputed, renamed, widened, with_parallel_rows
@@ -263,9 +263,12 @@ class _Inference:
         # The loops that share these fragments will inherit the layout, so their memory counts too.
         users = {user.loop: None for access in accesses for user in self._users[access.buffer]}
         alike = [user for user in users if user.extents == loop.extents and order]
-        order[1:] = sorted(order[1:], key=lambda axis: _shares_rows(alike, order[0], axis))
         memory = [element for user in alike for element in contiguous_accesses(user, order[0])]
         width = min(vector_width(memory), aligned_width(alike, order[0], self._context)) if order else 1
+        # An axis that is reduced stays next to the first, if one warp then has both and can shuffle.
+        reduced = (stmt.axis for stmt in self._reductions if order and stmt.source.buffer.shape == loop.extents)
+        near = {axis for axis in reduced if (loop.extents[order[0]] * loop.extents[axis]).high <= WARP * width}
+        order[1:] = sorted(order[1:], key=lambda axis: axis not in near and _shares_rows(alike, order[0], axis))
         coalesced = tiled_layout(constants(loop.extents), group, order, width, self._whole_axes(loop))
         if walked := self._walked[loop]:  # a thread that holds all of such an axis needs no shared memory to walk it
             whole = tiled_layout(constants(loop.extents), group, order, width, self._whole_axes(loop) | walked)
