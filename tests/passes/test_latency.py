@@ -9,7 +9,7 @@ from tests.support.modes import every_mode
 from tests.support.remarks import lowered, made, planned
 from tilewright.ir.statements import For
 from tilewright.ir.traverse import find, kernels
-from tilewright.nvidia.moves import Prefetch, VectorMove
+from tilewright.nvidia.moves import AsyncCopy, Prefetch, VectorMove
 from tilewright.nvidia.sync import Barrier
 
 
@@ -247,3 +247,22 @@ def test_a_small_grid_leaves_registers_for_all_its_blocks_if_that_is_easy(held, 
 
     (launch,) = kernels(lowered(tilewright.compile(scaled)))
     assert launch.blocks_per_sm == bound
+
+
+@every_mode
+def test_gathered_rows_are_in_flight_together(mode, numbers):
+    @T.prim_func
+    def gather(A: T.Tensor((90, 64), "float16"), Rows: T.Tensor((64,), "int32"), B: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            rows, tile = T.alloc_shared((64,), "int32"), T.alloc_shared((64, 64), "float16")
+            T.copy(Rows, rows)
+            for i, j in T.Parallel(64, 64):
+                tile[i, j] = T.if_then_else(i < 60, A[rows[i], j], 0)
+            T.fill(rows, 0)
+            for i, j in T.Parallel(64, 64):
+                B[i, j] = tile[j, i] + rows[i]
+
+    a, rows, b = numbers("float16", 90, 64), np.arange(89, 25, -1, dtype="i4"), np.zeros((64, 64), "f2")
+    mode.run(kernel := tilewright.compile(gather), a, rows, b)
+    np.testing.assert_array_equal(b.T, a[rows] * (np.arange(64) < 60)[:, None])
+    assert any(copy.target.buffer.name == "tile" for copy in find(lowered(kernel).body, AsyncCopy))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.analysis.accesses import may_fault
+from tilewright.analysis.accesses import axes_by_contiguity, contiguous_accesses, may_fault
 from tilewright.analysis.conditions import conjuncts, margin, margin_in_bounds
 from tilewright.analysis.liveness import box
 from tilewright.ir.arithmetic import TRUE, all_of, cast, negate, select, substituter
@@ -36,6 +36,13 @@ def masked(value: Expr) -> tuple[Expr, Expr]:
         return (all_of((test, if_first)), first) if second is zero else (all_of((negate(test), if_second)), second)
     condition = if_first if if_first is if_second else negate(_neither(test, if_first, if_second))
     return condition, _either(test, first, second)
+
+
+def only_moves(loop: Parallel) -> bool:
+    """Whether it copies runs of elements as they are, or else zeros."""
+    if len(loop.body) != 1 or not isinstance(store := loop.body[0], Store) or not loop.vars:
+        return False
+    return {masked(store.value)[1], store.target} <= set(contiguous_accesses(loop, axes_by_contiguity(loop)[0]))
 
 
 def _neither(test: Expr, if_first: Expr, if_second: Expr) -> Expr:

@@ -25,7 +25,7 @@ from tilewright.analysis.streams import (
     iteration_of,
     streams,
 )
-from tilewright.analysis.tile_loads import as_copies, masked
+from tilewright.analysis.tile_loads import as_copies, only_moves
 from tilewright.ir.arithmetic import TRUE, ZERO
 from tilewright.ir.buffers import Scope, constants, is_static
 from tilewright.ir.expr import Load
@@ -171,10 +171,7 @@ def _as_loop(stream: Stream) -> Parallel:
 
 
 def _only_moves(stream: Stream) -> bool:
-    loop = _as_loop(stream)
-    if len(loop.body) != 1 or not isinstance(store := loop.body[0], Store) or not loop.vars:
-        return False
-    return {masked(store.value)[1], store.target} <= set(contiguous_accesses(loop, axes_by_contiguity(loop)[0]))
+    return only_moves(_as_loop(stream))
 
 
 def _suits_threads(kernel: Kernel, stream: Stream, context: Context) -> bool:

@@ -1,4 +1,4 @@
-"""Starts the tile loads that no ring took by `cp.async`, and waits for them only where they are needed.
+"""Starts the tile loads and gathers that no ring took by `cp.async`, and waits for them only where they are needed.
 
 They then pass through no registers, and all of a run of them are in flight together. A small one also moves up past
 the MMAs before it, which hide its latency; a large one would keep its shared memory from other uses for longer.
@@ -8,14 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 from tilewright.analysis.dependence import may_pass
 from tilewright.analysis.liveness import is_live_after
-from tilewright.analysis.tile_loads import is_tile_load
+from tilewright.analysis.tile_loads import is_tile_load, masked, only_moves
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.expr import Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Release
-from tilewright.ir.statements import Block, For, If, Let, Stmt
-from tilewright.ir.tiles import Copy, Gemm
+from tilewright.ir.statements import Block, For, If, Let, Stmt, Store
+from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import contains, effects, map_blocks, walk
 from tilewright.nvidia.moves import AsyncCommit, AsyncWait
 from tilewright.passes.context import Context
@@ -31,24 +34,32 @@ def start_loads_early(kernel: Kernel, context: Context) -> Kernel:
         return kernel
     written, has_mmas = effects(kernel).writes, contains(kernel.body, Gemm)
 
-    def can_be_async(copy: Copy) -> bool:
-        source, tile = copy.source.buffer, copy.target.buffer
-        return copy.mode == "sync" and is_tile_load(copy) and source.dtype is tile.dtype and source.root not in written
+    def moved_tile(stmt: Stmt) -> Buffer | None:
+        """The tile that it copies or gathers as it is, from a tensor that does not change."""
+        match stmt:
+            case Copy(mode="sync") if is_tile_load(stmt):
+                source, tile = stmt.source.buffer, stmt.target.buffer
+            case Parallel(body=(Store(is_async=False) as store,)) if only_moves(stmt) and len(stmt.vars) > 1:
+                source, tile = cast(Load, masked(store.value)[1]).buffer, store.target.buffer
+            case _:
+                return None
+        is_load = (source.scope, tile.scope) == (Scope.GLOBAL, Scope.SHARED) and tile.root not in effects(stmt).reads
+        return tile if is_load and source.dtype is tile.dtype and source.root not in written else None
 
     def visit(block: Block) -> Iterator[Stmt]:
         ordered: list[Stmt] = []
         started: set[Stmt] = set()
         for stmt in block:
             place = len(ordered)
-            if isinstance(stmt, Copy) and can_be_async(stmt):
-                is_small = stmt.target.buffer.size_bytes <= SMALL_BYTES
+            if isinstance(stmt, Copy | Parallel) and (tile := moved_tile(stmt)):
+                is_small = tile.size_bytes <= SMALL_BYTES
                 for above in reversed(ordered[-FARTHEST:]) if is_small and has_mmas else ():
                     if isinstance(above, Let) or not _commute(above, [stmt]):
                         break
                     place -= 1
                 gains = not is_small or contains(ordered[place:], Gemm)
-                if gains and is_live_after(kernel.body, stmt, stmt.target.buffer.root):
-                    started.add(stmt := asynchronously(stmt.as_loop()))
+                if gains and is_live_after(kernel.body, stmt, tile.root):
+                    started.add(stmt := asynchronously(stmt.as_loop() if isinstance(stmt, Copy) else stmt))
                 else:
                     place = len(ordered)
             elif isinstance(stmt, If | For) and not contains((stmt,), AsyncWait):
