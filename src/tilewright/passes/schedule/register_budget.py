@@ -20,7 +20,6 @@ from tilewright.passes.context import Context, Tactic
 
 REGISTERS_PER_SM = 65536
 MOST_THREADS = 1024
-THREADS_PER_SM = 2048
 MOST_TRADED = 240
 MOST_BLOCKS_PER_SM = 3
 TYPICAL_SM_COUNT = 132
@@ -90,6 +89,11 @@ def shared_bytes_for(blocks_per_sm: int, context: Context) -> int:
     return min(share, context.arch.shared_bytes_per_block)
 
 
+def blocks_by_memory(shared_bytes: int, context: Context) -> int:
+    fits = shared_bytes <= context.arch.shared_bytes_per_block
+    return fits * context.arch.shared_bytes_per_sm // (shared_bytes + DRIVER_SHARED_BYTES)
+
+
 def resident_blocks(kernel: Kernel, shared_bytes: int, copies: bool, context: Context) -> int:
     """How many blocks, each with a producer, a multiprocessor should hold."""
     useful = -(-product(kernel.grid).high // TYPICAL_SM_COUNT)
@@ -103,10 +107,10 @@ def resident_blocks(kernel: Kernel, shared_bytes: int, copies: bool, context: Co
 
 def blocks_with_room(kernel: Kernel, context: Context) -> int:
     """The most blocks that a multiprocessor can come to hold, as far as can be told before ptxas has run."""
-    by_memory = context.arch.shared_bytes_per_sm // (kernel.shared_bytes + DRIVER_SHARED_BYTES)
+    by_memory = blocks_by_memory(kernel.shared_bytes, context)
     by_grid = -(-product(kernel.grid).high // TYPICAL_SM_COUNT)
     by_registers = REGISTERS_PER_SM // (kernel.threads * min(consumer_needs(kernel), MOST_TRADED))
-    return max(min(by_memory, by_grid, by_registers, THREADS_PER_SM // kernel.threads), 1)
+    return max(min(by_memory, by_grid, by_registers, context.arch.max_threads_per_sm // kernel.threads), 1)
 
 
 def can_afford_producer(kernel: Kernel) -> bool:

@@ -42,7 +42,7 @@ from tilewright.nvidia.tma import TensorLoad
 from tilewright.passes.context import VECTOR_BYTES, Context
 from tilewright.passes.place.shared_layouts import addressed_by_hand
 from tilewright.passes.place.tensor_maps import BOX_ALIGNMENT_BYTES
-from tilewright.passes.schedule.register_budget import DRIVER_SHARED_BYTES
+from tilewright.passes.schedule.register_budget import blocks_by_memory
 
 WIDEST_SWIZZLE_PERIOD = 1024
 WORTH_SHARING_BYTES = 16 * 1024
@@ -79,7 +79,7 @@ def pack_shared(kernel: Kernel, context: Context) -> Kernel:
     small = {buffer for buffer in in_loops if 0 < sizes.get(buffer, 0) <= SMALL_BYTES}
     if may_share and small and kernel.pool is None:
         roomy, more = packed(small)
-        if _blocks_with(more + reserved, context) == _blocks_with(total + reserved, context):
+        if blocks_by_memory(more + reserved, context) == blocks_by_memory(total + reserved, context):
             placement, total = roomy, more
     if total + reserved > context.arch.shared_bytes_per_block:
         raise SharedMemoryExceeded(
@@ -91,11 +91,6 @@ def pack_shared(kernel: Kernel, context: Context) -> Kernel:
     if kernel.pool is not None:  # `open_pool` gives it its place, once the rings' barriers have theirs
         placement[kernel.pool] = range(total + reserved, context.arch.shared_bytes_per_block)
     return replace(kernel, placement=placement, shared_bytes=total)
-
-
-def _blocks_with(shared_bytes: int, context: Context) -> int:
-    fits = shared_bytes <= context.arch.shared_bytes_per_block
-    return fits * context.arch.shared_bytes_per_sm // (shared_bytes + DRIVER_SHARED_BYTES)
 
 
 def _alignment(buffer: Buffer, kernel: Kernel, described: set[Buffer]) -> int:
