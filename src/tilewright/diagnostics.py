@@ -171,6 +171,7 @@ TOPICS = {
     "tile_order": "schedule",
     "occupancy": "schedule",
     "clusters": "schedule",
+    "split_k": "schedule",
     "dependent_launch": "schedule",
     "unrolling": "schedule",
     "tma_copy": "copy",

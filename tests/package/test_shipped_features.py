@@ -15,7 +15,7 @@ KINDS = {
     "attention": [(ATTENTION, set())],
     "attention_backward": [(PIPELINED | {"tma_store", "skipped_mask"}, {"overlap", "persistence"})],
     "attention_decode": [
-        (PIPELINED | {"persistence", "overlap", "deferred_sum"}, {"tma_store"}),
+        (PIPELINED | {"persistence", "overlap", "deferred_sum"}, {"tma_store", "split_k"}),
         (PIPELINED | {"persistence"}, {"overlap", "skipped_mask", "tma_store"}),  # several tokens, over fp8
         (PIPELINED | {"tma_store"}, {"overlap", "persistence", "fragment_in_registers"}),  # latent heads
     ],

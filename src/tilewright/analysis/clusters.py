@@ -10,7 +10,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.statements import Stmt
 from tilewright.ir.tiles import Copy
 from tilewright.ir.traverse import effects, walk
-from tilewright.nvidia.cluster import ClusterInstruction, RemoteArrive, RemoteMove
+from tilewright.nvidia.cluster import ClusterInstruction, RemoteArrive, RemoteLoad, RemoteMove
 from tilewright.nvidia.tma import TensorLoad
 
 
@@ -36,7 +36,7 @@ def is_multicast(stmt: Stmt) -> bool:
 
 def reaches_other_blocks(block: Iterable[Stmt]) -> bool:
     """Whether it touches their shared memory."""
-    return any(isinstance(stmt, RemoteArrive | RemoteMove) or is_multicast(stmt) for stmt in walk(block))
+    return any(isinstance(stmt, RemoteArrive | RemoteLoad | RemoteMove) or is_multicast(stmt) for stmt in walk(block))
 
 
 def cooperates(block: Iterable[Stmt]) -> bool:

@@ -35,6 +35,7 @@ class Options(Value):
     wgmma: bool = True
     async_copy: bool = True
     vectorize: bool = True
+    split_k: bool = True
     race_check: bool = True
     bounds_warning: bool = True
     compiler: Literal["nvrtc", "nvcc"] = "nvrtc"

@@ -155,6 +155,11 @@ class Reduce(Stmt):
         return iter((self.source,) if self.clear else (self.source, self.target))
 
 
+def exchanges(stmt: Stmt) -> bool:
+    """Whether it is a reduction across warps, which has a barrier in its middle."""
+    return isinstance(stmt, Reduce) and stmt.scratch is not None
+
+
 class Scan(Stmt):
     """An inclusive scan along `source`'s buffer dimension `axis`, in the dtype of `target`, which has its `shape`.
 
@@ -190,6 +195,24 @@ class Combine(Stmt):
     reads = ("buffer",)
     writes = ("buffer", "scratch")
     collective = True
+
+
+class ClusterSum(Stmt):
+    """Adds to each of these fragments in a cluster's first block what the other blocks hold there, rank by rank.
+
+    They pass it through their `scratch`, which they must then leave alone.
+    """
+
+    fragments: tuple[Buffer, ...]
+    scratch: Buffer
+
+    collective = True
+
+    def read_operands(self) -> Iterator[Buffer]:
+        return iter(self.fragments)
+
+    def written_operands(self) -> Iterator[Buffer]:
+        return iter((*self.fragments, self.scratch))
 
 
 def identity(operator: str, dtype: DType) -> Const:

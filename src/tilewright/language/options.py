@@ -30,6 +30,7 @@ class PassConfigKey(str, Enum):
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
     TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    DISABLE_SPLIT_K = "tilewright.disable_split_k"
     CUDA_COMPILER = "cuda.compiler"
     CUDA_NVCC_ALLOW_UNSUPPORTED_COMPILER = "cuda.nvcc_allow_unsupported_compiler"
 
@@ -83,6 +84,7 @@ _DISABLES = {
     PassConfigKey.TL_DISABLE_TMA_LOWER: "tma",
     PassConfigKey.TL_DISABLE_WGMMA: "wgmma",
     PassConfigKey.TIR_DISABLE_VECTORIZE: "vectorize",
+    PassConfigKey.DISABLE_SPLIT_K: "split_k",
     PassConfigKey.TL_DISABLE_DATA_RACE_CHECK: "race_check",
     PassConfigKey.TL_DISABLE_OUT_OF_BOUND_WARNING: "bounds_warning",
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewright.ir.expr import Address, Expr
-from tilewright.nvidia.base import Instruction, Writer, ptx, word
+from tilewright.nvidia.base import Instruction, Writer, ptx, registers, word
 from tilewright.nvidia.machine import Machine, Wait
 from tilewright.nvidia.mbarrier import MbarrierInstruction
 
@@ -87,3 +87,25 @@ class RemoteMove(ClusterInstruction):
         data = machine.read(self.source, self.size_bytes, self.size_bytes)
         for visitor, (target,) in machine.visits(machine.value(self.rank), self.target):
             visitor.write(target, data, self.size_bytes)
+
+
+class RemoteLoad(ClusterInstruction):
+    """Loads up to 16 aligned bytes of the block of that `rank`, which is the same for all threads, into registers."""
+
+    target: Address
+    source: Address
+    size_bytes: int
+    rank: Expr
+
+    reads = ("source",)
+    writes = ("target",)
+
+    def cuda(self, out: Writer) -> str:
+        count = self.size_bytes // 4
+        text = f"{{ .reg .b32 there; {_MAP} ld.shared::cluster{f'.v{count}' * (count > 1)}.b32 $held, [there]; }}"
+        held, there = registers(out, "held", self.target, count, "="), word("to", out.shared_address(self.source))
+        return ptx(out, f"remote_load_{self.size_bytes}", text, held, there, word("rank", out.expr(self.rank)))
+
+    def simulate(self, machine: Machine) -> None:
+        for visitor, (source,) in machine.visits(machine.value(self.rank), self.source):
+            machine.write(self.target, visitor.read(source, self.size_bytes, self.size_bytes), self.size_bytes)

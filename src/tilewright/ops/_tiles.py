@@ -122,6 +122,12 @@ def matmul(card: Card, m: int, n: int, element_bytes: int, out_bytes: int, fast:
     return shape | {"threads": threads, "method": method, "flat_grid": flat_grid}
 
 
+def few_row_tiles(card: Card, m: int, n: int, shape: Shape) -> int | None:
+    """The height of a grid that leaves half the card idle. Each is a kernel, so only the first few count."""
+    height, width = -(-m // shape["block_m"]), -(-n // shape["block_n"])
+    return height if card.hopper and height <= EXACT_SIZES and 2 * height * width <= card.sm_count else None
+
+
 def _attention_shape(block_m: int, block_n: int, stages: int, threads: int) -> Shape:
     return {"block_m": block_m, "block_n": block_n, "stages": stages, "threads": threads}
 

@@ -42,6 +42,7 @@ class Tactic(Enum):
     PREFETCH = "prefetch", "fetching into registers ahead"
     FOUND_LOADS = "tile_load", "treating loops and branches as tile loads"
     WHOLE_MIRRORS = "fragment_in_registers", "passing whole fragments through shared memory"
+    SPLIT_K = "split_k", "sharing a loop of MMAs among blocks"
     REGISTER_TRADES = "register_trades", "the program's own register trades"
 
     def __init__(self, remark_name: str, description: str) -> None:

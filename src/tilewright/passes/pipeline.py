@@ -69,6 +69,7 @@ from tilewright.passes.place.partial_sums import defer_sums
 from tilewright.passes.place.reducers import settle_reducers
 from tilewright.passes.place.shared_layouts import choose_shared_layouts
 from tilewright.passes.place.sparse_operands import widen_metadata_loads
+from tilewright.passes.place.split_k import split_k
 from tilewright.passes.place.tile_stores import store_through_tma
 from tilewright.passes.place.updates import reduce_in_open_loops
 from tilewright.passes.place.wide_stores import widen_stores
@@ -137,6 +138,7 @@ _PLACE = (
     store_through_tma,
     remark_on_alignment,
     widen_stores,
+    split_k,
 )
 _SYNC = (
     expand_schedule,
@@ -185,6 +187,7 @@ STAGES = (
 )
 
 _FREES_SHARED_MEMORY = (
+    Tactic.SPLIT_K,
     Tactic.PERSISTENCE,
     Tactic.TMA_STORE,
     Tactic.COPYING_PRODUCER,

@@ -49,6 +49,7 @@ def matmul(
         if transpose_a:
             (k,) = _tiles.exact_or_dynamic((gemm, m, n, options), k)
         else:
+            tiles = tiles | {"row_tiles": _tiles.few_row_tiles(card, m, n, tiles)}
             (m,) = _tiles.exact_or_dynamic((gemm, n, k, options), m)
         kernel_of(gemm, m, n, k, *options, **tiles)(a, b, as_rows(out), scale, contiguous(bias))
     return out

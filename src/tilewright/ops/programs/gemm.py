@@ -43,17 +43,20 @@ def gemm(
     threads=256,
     method="direct",
     flat_grid=False,
+    row_tiles=None,
 ):
     """C = activation(scale * op(A) @ op(B) + bias). `m` or `k` may be None. Pass None for an unused scale or bias.
 
     The `method` "direct" leaves the whole sum to the tensor cores, which cut float32 operands and the sums of fp8.
     The others sum each tile of K by itself and add that to the total in float32: "promoted" with one product, and for
     float32 "pieces" with six in bfloat16, or "scalars" without tensor cores.
+
+    Only with `row_tiles`, the grid's height, may blocks share K out. So the bits do not depend on which sizes are None.
     """
     m = T.dynamic("m") if m is None else m
     k = T.dynamic("k") if k is None else k
     out_dtype = out_dtype or dtype
-    grid = Grid(T.ceildiv(n, block_n), T.ceildiv(m, block_m), flat=flat_grid)
+    grid = Grid(T.ceildiv(n, block_n), row_tiles or T.ceildiv(m, block_m), flat=flat_grid)
     in_pieces = method == "pieces"
     a_tile = (block_k, block_m) if transpose_a else (block_m, block_k)
     b_tile = (block_n, block_k) if transpose_b else (block_k, block_n)
@@ -66,6 +69,7 @@ def gemm(
         scale: T.Tensor((1,), "float32"),
         bias: T.Tensor((n,), bias_dtype or out_dtype),
     ):
+        T.annotate_pass_configs({tilewright.PassConfigKey.DISABLE_SPLIT_K: not row_tiles})
         if activation and not in_pieces:  # fast math would flush the smallest pieces
             approximate_for(out_dtype)
         if in_pieces:

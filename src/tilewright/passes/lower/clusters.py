@@ -1,18 +1,65 @@
-"""Keeps the blocks of a cluster from reaching into one that has not started, or that has ended."""
+"""Adds up the parts that a cluster's blocks hold, and keeps them from reaching into one that is not running."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from math import gcd
 
-from tilewright.analysis.clusters import cooperates, reaches_other_blocks
+from tilewright.analysis.clusters import cooperates, rank_of, reaches_other_blocks
 from tilewright.diagnostics import Position
-from tilewright.ir.buffers import Scope
+from tilewright.ir.arithmetic import equal, less
+from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.expr import Expr
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, Stmt
-from tilewright.ir.traverse import contains, effects, find, map_blocks, transform
-from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteArrive, RemoteMove
+from tilewright.ir.statements import Block, Stmt, Store
+from tilewright.ir.tiles import ClusterSum
+from tilewright.ir.traverse import branch, contains, effects, find, map_blocks, transform
+from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteArrive, RemoteLoad, RemoteMove
 from tilewright.nvidia.mbarrier import MbarrierWait
-from tilewright.passes.context import Context
+from tilewright.nvidia.moves import VectorMove
+from tilewright.passes.context import VECTOR_BYTES, Context
+from tilewright.passes.rewriting import is_among, repeat, temporary, thread_in_group
+
+RUNS_IN_FLIGHT = 8
+
+
+def sum_in_cluster(stmt: ClusterSum, holders: Mapping[Buffer, range], kernel: Kernel) -> Block:
+    """`holders` has each fragment's registers and threads. A thread reads only what its namesakes have stored."""
+    rank, at, start = rank_of(kernel.block_indices, kernel.cluster), stmt.at, 0
+    stores, loads = list[Stmt](), list[Stmt]()
+    for held, group in holders.items():
+        shape = (held.static_shape[0] // (width := gcd(held.static_shape[0], 4)), len(group), width)
+        slots = stmt.scratch.view(f"{held.name}_slots", shape, held.dtype, start)
+        start += -(-slots.size_bytes // VECTOR_BYTES) * VECTOR_BYTES
+        store, load = _through_slots(held, slots, thread_in_group(kernel, group) - group.start, kernel.cluster[0], at)
+        stores += branch(is_among(kernel.thread, group), store)
+        loads += branch(is_among(kernel.thread, group), load)
+    stored, read = ((ClusterArrive(at=at), ClusterWait(at=at)) for _ in range(2))
+    return *branch(less(0, rank), stores), *stored, *branch(equal(rank, 0), loads), *read
+
+
+def _through_slots(held: Buffer, slots: Buffer, thread: Expr, blocks: int, at: Position | None) -> tuple[Block, Block]:
+    runs, _, width = slots.static_shape
+    size, batch = width * held.dtype.bytes, gcd(runs, RUNS_IN_FLIGHT)
+    part = temporary(f"{held.name}_part", batch * width, held.dtype)
+
+    def store(run: Expr) -> Block:
+        return (VectorMove(slots.address(run, thread, 0), held.address(run * width), size, at=at),)
+
+    def add(other: Expr, first: Expr) -> Block:
+        def load(n: Expr) -> Block:
+            return (RemoteLoad(part.address(n * width), slots.address(first + n, thread, 0), size, other, at=at),)
+
+        def extend(n: Expr) -> Block:
+            return (Store(total := held.load(first * width + n), total + part.load(n), at=at),)
+
+        return *repeat("run", batch, load), *repeat("word", batch * width, extend)
+
+    def add_all(other: Expr) -> Block:
+        return repeat("batch", runs // batch, lambda number: add(other + 1, number * batch))
+
+    return repeat("run", runs, store), repeat("other", blocks - 1, add_all, "rolled")
 
 
 def join_cluster(kernel: Kernel, context: Context) -> Kernel:
@@ -36,6 +83,8 @@ def join_cluster(kernel: Kernel, context: Context) -> Kernel:
         body = tuple(map_blocks(role, lambda own: _ending_together(own, at)) for role in body)
     else:
         body = _ending_together(body, at)
+    if not reaches_other_blocks(transform(body, lambda s: () if isinstance(s, RemoteLoad) else None)):
+        return replace(kernel, body=body)  # a load has already waited for what it reads
     return replace(kernel, body=(ClusterArrive(relaxed=True, at=at), ClusterWait(at=at), *body))
 
 

@@ -18,7 +18,7 @@ from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Const, Element, Expr, Load, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, If, Loop, Role, Stmt, Store
-from tilewright.ir.tiles import Combine, Copy, Gemm, Parallel, Reduce, Scan
+from tilewright.ir.tiles import ClusterSum, Combine, Copy, Gemm, Parallel, Reduce, Scan
 from tilewright.ir.traverse import (
     branch,
     buffers_in,
@@ -41,6 +41,7 @@ from tilewright.nvidia.sync import Barrier
 from tilewright.nvidia.tensor_core import PinRegisters, WgmmaWait
 from tilewright.nvidia.tma import BulkCommit, BulkWait, ProxyFence, TensorLoad, TensorStore
 from tilewright.passes.context import VECTOR_BYTES, Context
+from tilewright.passes.lower.clusters import sum_in_cluster
 from tilewright.passes.lower.matrix_moves import matrix_move, trade_runs
 from tilewright.passes.lower.mma_steps import MmaSteps
 from tilewright.passes.lower.panels import by_one_lane, panel_stores
@@ -98,6 +99,9 @@ class _Distributor:
             return (replace(stmt, written=tuple(self.registers.get(buffer, buffer) for buffer in stmt.written)),)
         if isinstance(stmt, Reduce | Combine):
             return self._reduction(stmt, group)
+        if isinstance(stmt, ClusterSum):
+            holders = {self.registers[fragment]: self._layouts[fragment].group for fragment in stmt.fragments}
+            return sum_in_cluster(stmt, holders, self._kernel)
         if isinstance(stmt, Scan):
             layout, held = self._layouts[stmt.target.buffer], self.registers[stmt.target.buffer]
             return self._in_phases(

@@ -23,7 +23,7 @@ from tilewright.ir.expr import Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
-from tilewright.ir.tiles import Copy, Gemm, Parallel, Reduce
+from tilewright.ir.tiles import Copy, Gemm, Parallel, exchanges
 from tilewright.ir.traverse import bound_by, branch, children, contains, effects, find, substitute_in, transform, walk
 from tilewright.layout import Layout
 from tilewright.nvidia.base import WARP
@@ -140,8 +140,7 @@ class _Placer:
         if isinstance(stmt, Copy | Parallel | AsyncCopy | TensorLoad) and (targets := _awaited_by_hand(stmt)):
             return (stmt,), _Summary(own, Footprint(touch for touch in touched if touch.root not in targets))
         if stmt.collective or not stmt.blocks:
-            exchanges = isinstance(stmt, Reduce) and stmt.scratch is not None  # which has a barrier in its middle
-            return (stmt,), _Summary(own, own, separates=exchanges)
+            return (stmt,), _Summary(own, own, separates=exchanges(stmt))
         # Parts of the thread group may keep in step by themselves.
         if diverges_in(stmt, group, self._uniformity) and contains((stmt,), Barrier):
             everything = Footprint(self._all_touches((stmt,), group, by_hand))

@@ -14,7 +14,7 @@ from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce, Release
 from tilewright.ir.statements import Block, Break, Continue, For, Loop, Stmt
-from tilewright.ir.tiles import Copy, Gemm, Parallel, Reduce
+from tilewright.ir.tiles import Copy, Gemm, Parallel, exchanges
 from tilewright.ir.traverse import contains, effects, expressions, find, own_effects, transform, walk
 from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteMove
 from tilewright.nvidia.mbarrier import AsyncArrive, MbarrierArrive, MbarrierWait
@@ -72,8 +72,7 @@ def _for_tiles(body: Block, by_threads: frozenset[Buffer], placement: Mapping[Bu
 
 
 def _signals(stmt: Stmt) -> bool:
-    exchanges = isinstance(stmt, Reduce) and stmt.scratch is not None
-    return exchanges or isinstance(stmt, Barrier | BarrierArrive | GridBarrier | MbarrierArrive | ClusterArrive)
+    return exchanges(stmt) or isinstance(stmt, Barrier | BarrierArrive | GridBarrier | MbarrierArrive | ClusterArrive)
 
 
 def _touched_by_own_lanes(stmt: Stmt) -> frozenset[Buffer]:
