@@ -43,6 +43,7 @@ class Tactic(Enum):
     FOUND_LOADS = "tile_load", "treating loops and branches as tile loads"
     WHOLE_MIRRORS = "fragment_in_registers", "passing whole fragments through shared memory"
     SPLIT_K = "split_k", "sharing a loop of MMAs among blocks"
+    STAGED_HANDSHAKES = "pipelining", "stages for the tiles that its own roles hand over"
     REGISTER_TRADES = "register_trades", "the program's own register trades"
 
     def __init__(self, remark_name: str, description: str) -> None:

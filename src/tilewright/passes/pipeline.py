@@ -47,6 +47,7 @@ from tilewright.passes.normalize.fragment_homes import (
     share_reinterpreted_fragments,
 )
 from tilewright.passes.normalize.grids import fit_clusters, unflatten_grid
+from tilewright.passes.normalize.handshakes import stage_handshakes
 from tilewright.passes.normalize.launch_waits import place_launch_wait
 from tilewright.passes.normalize.loads import normalize_loads
 from tilewright.passes.normalize.loop_axes import follow_tile_axes
@@ -102,6 +103,7 @@ Observer = Callable[[str, Program], None]
 _NORMALIZE = (
     place_launch_wait,
     fit_clusters,
+    stage_handshakes,
     remove_exits,
     unify_counters,
     collect_thread_loads,
@@ -188,6 +190,7 @@ STAGES = (
 
 _FREES_SHARED_MEMORY = (
     Tactic.SPLIT_K,
+    Tactic.STAGED_HANDSHAKES,
     Tactic.PERSISTENCE,
     Tactic.TMA_STORE,
     Tactic.COPYING_PRODUCER,
