@@ -91,6 +91,12 @@ def test_kernel_times_leave_the_flushes_out():
     assert timing.times_between_flushes(kernels[1:]) == []
 
 
+def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():
+    spans = [(12, 30, 0, "third"), (0, 10, 0, "first"), (4, 15, 0, "second"), (5, 7, 1, "apart"), (40, 41, 0, "last")]
+    times = timing.own_times(timing.Span(*span) for span in spans)
+    assert times == [("first", 10), ("second", 5), ("apart", 2), ("third", 15), ("last", 1)]
+
+
 def test_skip_markers_follow_the_gpu(fake_driver, monkeypatch):
     fake_driver(devices=["sm_86"])
     monkeypatch.delitem(sys.modules, "torch", raising=False)

@@ -15,6 +15,8 @@ from typing import Any
 
 import pytest
 
+from tilewright.profiler.timing import profiled_kernels
+
 KERNELS_PER_TEST, LAUNCHES = 8, 7
 FLUSH_ELEMENTS, FLUSH_KERNEL = 128 << 20, "FillFunctor<short>"
 
@@ -57,14 +59,9 @@ def microseconds(call: Call) -> dict[str, float]:
     import torch
 
     flusher, times = torch.empty(FLUSH_ELEMENTS, dtype=torch.int16, device="cuda"), defaultdict(list)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(LAUNCHES):
-            flusher.zero_()
-            call()
-        torch.cuda.synchronize()
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA and FLUSH_KERNEL not in event.name:
-            times[event.name].append(event.device_time)
+    for name, time in profiled_kernels(flusher.zero_, call, LAUNCHES):
+        if FLUSH_KERNEL not in name:
+            times[name].append(time)
     return {name: min(samples) for name, samples in times.items()}
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.cuda import driver
 from tilewright.diagnostics import TilewrightError, suggest, warn
@@ -21,6 +21,15 @@ _MOST_RUNS = 10_000
 
 Timer = Callable[[Callable[[], Any], int], tuple[list[float], float]]
 """Runs a function some times. Gives each run's milliseconds, and those of all with the flushes between them."""
+
+
+class Span(NamedTuple):
+    """One kernel, as a profiler saw it."""
+
+    start: float
+    end: float
+    stream: int
+    name: str
 
 
 def do_bench(
@@ -129,16 +138,35 @@ def _graphed(fn: Callable[[], Any]) -> Callable[[], Any]:
 def _kernel_times(fn: Callable[[], Any], count: int) -> list[float]:
     torch = sys.modules["torch"]
     flushed = torch.empty(_FLUSH_BYTES // 8, dtype=torch.int64, device="cuda")
+    kernels = profiled_kernels(flushed.bitwise_not_, fn, count)
+    if not (times := times_between_flushes([(name, microseconds / 1000) for name, microseconds in kernels])):
+        warn("CUPTI recorded no kernel, so do_bench times with events instead")
+    return times
+
+
+def profiled_kernels(flush: Callable[[], Any], fn: Callable[[], Any], count: int) -> list[tuple[str, float]]:
+    """The name and the microseconds of each kernel in `count` runs of `flush` and then `fn`, as they started."""
+    torch = sys.modules["torch"]
+    flushed = torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(count):
-            flushed.bitwise_not_()
+            flush()
+            flushed.record()  # or a dependent launch would start under the flush
             fn()
         torch.cuda.synchronize()
     on_device = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
-    spans = sorted((event.time_range.start, event.name, event.time_range.elapsed_us() / 1000) for event in on_device)
-    if not (times := times_between_flushes([span[1:] for span in spans])):
-        warn("CUPTI recorded no kernel, so do_bench times with events instead")
+    return own_times(Span(e.time_range.start, e.time_range.end, e.device_resource_id, e.name) for e in on_device)
+
+
+def own_times(spans: Iterable[Span]) -> list[tuple[str, float]]:
+    """A dependent launch starts under the kernel before it on its stream. That time counts once, for the earlier."""
+    busy_until: dict[int, float] = {}
+    times = []
+    for start, end, stream, name in sorted(spans):
+        start = max(start, busy_until.get(stream, start))
+        busy_until[stream] = max(start, end)
+        times.append((name, busy_until[stream] - start))
     return times
 
 
