@@ -210,3 +210,39 @@ def test_it_still_follows_copies_and_events():
         torch.cuda.current_stream().wait_stream(other)
         kernel(x, y, total)
     assert [total.unique().tolist() for total in sums] == [[11 * number] for number in range(len(sums))]
+
+
+@pytest.mark.gpu
+def test_it_sees_stores_to_lines_that_the_kernel_before_had_in_l1():
+    """Each block of the first reads all even elements while the second is resident. Then one writes the odd ones."""
+    import torch
+
+    blocks = driver.current_device().sm_count
+    line, lines = T.Tensor((256,), "float32"), T.Tensor((blocks, 256), "float32")
+
+    @T.prim_func
+    def writer(x: line, seen: lines, clock: lines, value: T.float32):
+        with T.Kernel(blocks, threads=128) as block:
+            T.pdl_trigger()
+            thread, zero = T.get_thread_binding(), T.alloc_var("int32")
+            for _ in T.serial(2):
+                for _ in T.serial(T.if_then_else(block == 0, 300, 50)):
+                    zero = T.int32(T.atomic_add(clock[block, zero + thread], 0.0, return_prev=True))
+                seen[block, thread] = x[2 * thread + zero]
+            if block == 0:
+                x[2 * thread + 1 + zero] = value
+
+    @T.prim_func
+    def reader(x: line, seen: lines):
+        with T.Kernel(blocks, threads=128) as block:
+            T.copy(x, seen[block, :])
+
+    write, read = tilewright.compile(writer), tilewright.compile(reader)
+    assert read_before_the_wait(read) == [set()]
+    x, (spare, clock, *seen) = torch.zeros(256, device="cuda"), torch.zeros(10, blocks, 256, device="cuda")
+    for _ in range(2):  # the first round loads the kernels
+        torch.cuda._sleep(10**7)
+        for number, each in enumerate(seen):
+            write(x, spare, clock, float(number))
+            read(x, each)
+    assert [each[:, 1::2].unique().tolist() for each in seen] == [[number] for number in range(len(seen))]
