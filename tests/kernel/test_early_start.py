@@ -15,6 +15,7 @@ from tests.support.modes import every_mode
 from tilewright.cuda import driver
 
 N = 4096
+CLUSTER_SIZE = 4
 row = T.Tensor((N,), "float32")
 
 
@@ -26,6 +27,17 @@ def add(n=N, tile=1024, **options):
                 z[block * tile + i] = x[block * tile + i] + y[block * tile + i]
 
     return tilewright.compile(main, **options)
+
+
+def add_in_clusters():
+    @T.prim_func
+    def main(x: row, y: row, z: row):
+        with T.ClusterKernel(N // 512, cluster_dims=(2, 1, 1), threads=128) as block:
+            for i in T.Parallel(512):
+                z[block * 512 + i] = x[block * 512 + i] + y[block * 512 + i]
+            T.cluster_sync()
+
+    return tilewright.compile(main)
 
 
 def body_of(kernel):
@@ -103,7 +115,16 @@ def test_a_graph_gets_an_ordinary_launch(cuda, way):
     assert attributes(cuda.gpu) == [{PROGRAMMATIC}] * 4 + [set()] * 4 + [{PROGRAMMATIC}] * 4
 
 
-def test_so_it_does_from_a_library(fake_driver, monkeypatch, tmp_path):
+def test_a_graph_keeps_the_launchs_clusters(cuda):
+    kernel, tensors = add_in_clusters(), [cuda.zeros(N) for _ in "xyz"]
+    cuda.use_stream(5)
+    kernel(*tensors)
+    cuda.gpu.capture(5)
+    kernel(*tensors)
+    assert attributes(cuda.gpu) == [{CLUSTER_SIZE, PROGRAMMATIC}, {CLUSTER_SIZE}]
+
+
+def test_a_library_makes_an_ordinary_launch_in_a_graph(fake_driver, monkeypatch, tmp_path):
     gpu = fake_driver(devices=["sm_90"])
     folder = tilewright.export({"add": add()}, tmp_path / "bundle", ["sm_90a"])
     (source := tmp_path / "main.c").write_text(
@@ -151,13 +172,13 @@ def exported(kernel, folder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", ["default stream", "own stream", "graph", "library"])
-@pytest.mark.parametrize("work", ["add", "product"])
+@pytest.mark.parametrize("work", ["add", "clusters", "product"])
 def test_a_chain_beside_kernels_that_trigger_at_once(work, way, tmp_path):
     """The kernel reads what the one before writes late, and overwrites what that one reads late."""
     import torch
 
-    if work == "add":
-        kernel, shape, dtype, rule = add(), (N,), torch.float32, torch.add
+    if work != "product":
+        kernel, shape, dtype, rule = add() if work == "add" else add_in_clusters(), (N,), torch.float32, torch.add
     else:
         kernel, shape, dtype = triangular_product(None, starts_from_zero=True), (512, 512), torch.float16
         lower = torch.ones(8, 8, device="cuda").tril().kron(torch.ones(64, 64, device="cuda"))
