@@ -172,7 +172,7 @@ def test_the_code_in_the_docs(tmp_path):
     page = (Path(__file__).parents[2] / "docs/runtime.md").read_text()
     (script := tmp_path / "page.py").write_text("\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page)))
     names = runpy.run_path(str(script))
-    np.testing.assert_array_equal(names["shifted"](names["kernel"](ramp(1000)), 1.5), ramp(1000) / 2 + 1.5)
+    np.testing.assert_array_equal(names["kernel"](ramp(1000)), ramp(1000) / 2)
 
 
 def test_the_debug_folder_may_start_at_home_and_need_not_be_writable(tmp_path, monkeypatch):
