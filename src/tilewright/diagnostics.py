@@ -183,6 +183,7 @@ TOPICS = {
     "skipped_mask": "mask",
     "more_threads": "threads",
     "register_trades": "registers",
+    "row_passes": "registers",
     "no_spills": "registers",
     "asynchronous_wgmma": "registers",
     "newest_instructions": "toolchain",

@@ -54,6 +54,7 @@ from tilewright.passes.normalize.loop_axes import follow_tile_axes
 from tilewright.passes.normalize.loop_forms import tidy_loops
 from tilewright.passes.normalize.masks import skip_masks
 from tilewright.passes.normalize.operands import keep_operands_in_registers
+from tilewright.passes.normalize.row_passes import multiply_in_passes
 from tilewright.passes.normalize.scales import sink_scales
 from tilewright.passes.normalize.spare_barriers import drop_spare_barriers
 from tilewright.passes.normalize.thread_count import check_holdings, fit_thread_count
@@ -119,6 +120,7 @@ _NORMALIZE = (
     sink_scales,
     fold_exponentials,
     keep_operands_in_registers,
+    multiply_in_passes,
     skip_masks,
     reduce_in_open_loops,
     tidy_loops,
