@@ -1,5 +1,7 @@
 """A small grid's long loop of products is shared out among the blocks of a cluster."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,8 @@ from tests.support.remarks import made, missed
 from tilewright import ops
 
 DEPTH = 128
+LOOPS = {"late wait": T.serial, "unrolled": T.unroll}
+WITH_OTHER = ("two sums", "last part", "batch of one")
 
 
 @tilewright.jit(out_idx=[-1])
@@ -33,7 +37,9 @@ def product(m, n, steps, form="plain", rows=64, threads=128, dtype="bfloat16"):
                 T.clear(total)
             if form == "two sums":
                 T.fill(other, 1)
-            for k in T.Pipelined(steps, num_stages=3):
+            elif form == "batch of one":
+                T.fill(batch := T.alloc_fragment((1, rows, 64), total_dtype), 1)
+            for k in LOOPS.get(form, partial(T.Pipelined, num_stages=3))(steps):
                 T.copy(A[by * rows, k * DEPTH], a)
                 T.copy(B[bx * 64, k * DEPTH], b)
                 if form in ("promoted", "alternating", "last part"):
@@ -48,10 +54,17 @@ def product(m, n, steps, form="plain", rows=64, threads=128, dtype="bfloat16"):
                     T.gemm(a, b, total, transpose_B=True, clear_accum=clears)
                 if form == "two sums":
                     T.gemm(a, b, other, transpose_B=True)
-            if form == "late tile":
+                elif form == "batch of one":
+                    for i, j in T.Parallel(rows, 64):
+                        batch[0, i, j] += R[by * rows + i, bx * 64 + j]
+            if form == "batch of one":
+                T.copy(batch, other)
+            elif form == "late wait":
+                T.pdl_sync()
+            elif form == "late tile":
                 T.copy(R[by * rows, bx * 64], late)
             for i, j in T.Parallel(rows, 64):
-                more = other[i, j] if form in ("two sums", "last part") else late[i, j] if form == "late tile" else 0
+                more = other[i, j] if form in WITH_OTHER else late[i, j] if form == "late tile" else 0
                 C[by * rows + i, bx * 64 + j] = T.max(total[i, j], 0) + more
 
     return product
@@ -69,7 +82,8 @@ def expected(form, a, b, r):
         "cleared again": k >= 5,
     }.get(form, np.ones(steps))
     total = np.tensordot(weights, parts, 1) + (r if form == "from R" else 0)
-    return np.maximum(total, 0) + {"two sums": total + 1, "last part": parts[-1], "late tile": r}.get(form, 0)
+    more = {"two sums": total + 1, "last part": parts[-1], "late tile": r, "batch of one": steps * r + 1}
+    return np.maximum(total, 0) + more.get(form, 0)
 
 
 def check(mode, numbers, m, n, steps, form="plain", dtype="bfloat16", **tiles):
@@ -81,7 +95,9 @@ def check(mode, numbers, m, n, steps, form="plain", dtype="bfloat16", **tiles):
 
 
 @on_hopper
-@pytest.mark.parametrize("form", ["plain", "from R", "cleared by the first", "two sums", "promoted", "skipping"])
+@pytest.mark.parametrize(
+    "form", ["plain", "from R", "cleared by the first", "two sums", "promoted", "skipping", "batch of one"]
+)
 def test_sums_are_shared_out(mode, numbers, form):
     assert "split_k" in made(check(mode, numbers, 60, 100, 23, form))
 
@@ -95,7 +111,7 @@ def test_any_layout_is_summed(mode, numbers, options):
 
 
 @on_hopper
-@pytest.mark.parametrize("form", ["alternating", "cleared again", "last part", "late tile"])
+@pytest.mark.parametrize("form", ["alternating", "cleared again", "last part", "late tile", "late wait", "unrolled"])
 def test_other_loops_stay_whole(mode, numbers, form):
     kernel = check(mode, numbers, 64, 64, 23, form)
     assert "split_k" in missed(kernel) and "split_k" not in made(kernel)
@@ -105,6 +121,10 @@ def test_other_loops_stay_whole(mode, numbers, form):
 def test_a_full_grid_or_a_short_loop_is_left_alone(n, steps):
     kernel = product(64, n, steps)
     assert "split_k" not in {*made(kernel), *missed(kernel)}
+
+
+def test_cards_that_may_be_small_are_left_alone():
+    assert "split_k" not in made(product(64, 64, 64), "sm_120")
 
 
 def test_it_can_be_switched_off():

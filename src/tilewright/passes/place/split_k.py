@@ -15,13 +15,14 @@ from dataclasses import replace
 from tilewright.analysis.liveness import Fate, fate, is_live_after, may_jump
 from tilewright.analysis.signals import blocks_are_independent, is_asynchronous, is_opaque
 from tilewright.analysis.streams import streams
-from tilewright.ir.arithmetic import FALSE, ZERO, equal, less, minimum, product
+from tilewright.diagnostics import Position
+from tilewright.ir.arithmetic import FALSE, equal, less, minimum, product
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import FLOAT32, INT32
 from tilewright.ir.expr import Const, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import For, Let, Role, Stmt, Store
-from tilewright.ir.tiles import ClusterSum, Gemm, assign
+from tilewright.ir.tiles import ClusterSum, Gemm, Parallel, parallel
 from tilewright.ir.traverse import branch, contains, effects, find, own_effects, substitute_in, walk
 from tilewright.layout import Layout
 from tilewright.nvidia.atomics import Atomic
@@ -47,7 +48,8 @@ _NOT_A_SUM = Obstacle("they hand on more than sums of 32 bits", _BY_HAND)
 
 
 def split_k(kernel: Kernel, context: Context) -> Kernel:
-    if not (context.has("cluster") and context.options.split_k and context.allows(Tactic.SPLIT_K)):
+    # Other cards with clusters may have far fewer multiprocessors, and groups too small to launch the largest.
+    if not ("wgmma" in context.arch.features and context.options.split_k and context.allows(Tactic.SPLIT_K)):
         return kernel
     loops = [stmt for stmt in kernel.body if isinstance(stmt, For) and contains(stmt.body, Gemm)]
     if not loops or 2 * product(kernel.grid).high > TYPICAL_SM_COUNT or not isinstance(loops[-1].extent, Const):
@@ -69,8 +71,9 @@ def _obstacle(kernel: Kernel, loop: For) -> Obstacle | None:
     end = kernel.body.index(loop) + 1
     head, tail = kernel.body[:end], set(walk(kernel.body[end:]))
     steering = (s for s in walk(kernel.body) if isinstance(s, Role) or is_asynchronous(s) or is_opaque(s))
-    is_plain = all(isinstance(stmt, LaunchWait) or (isinstance(stmt, Atomic) and stmt in tail) for stmt in steering)
-    if not (is_plain and blocks_are_independent(kernel)) or kernel.pool or loop.wishes or may_jump(loop.body):
+    is_plain = all(isinstance(stmt, Atomic if stmt in tail else LaunchWait) for stmt in steering)
+    is_free = not (loop.wishes or loop.kind == "unrolled" or may_jump(loop.body))
+    if not (is_plain and is_free and blocks_are_independent(kernel)) or kernel.pool:
         return Obstacle("the kernel steers its own threads or iterations", _BY_HAND)
     if any(buffer.scope is Scope.GLOBAL for buffer in effects(*head).writes):
         return Obstacle("a tensor is written before the loop ends", "write it after the loop")
@@ -128,6 +131,11 @@ def _best_parts(kernel: Kernel, loop: For, results: set[Buffer]) -> int:
     return min(fitting, key=nanoseconds, default=1)
 
 
+def _cleared(total: Buffer, at: Position | None) -> Parallel:
+    """The loop has the fragment's axes, those of extent 1 too, so that it can have its layout."""
+    return parallel(total.shape, lambda *place: [Store(total.load(*place), Const(0, total.dtype), at=at)], at)
+
+
 def _split(kernel: Kernel, loop: For, sums: dict[Buffer, Layout], parts: int) -> Kernel:
     place, at, steps = kernel.body.index(loop), loop.at, loop.extent.high
     (width, *other_extents), (x, *other_indices) = kernel.grid, kernel.block_indices
@@ -137,7 +145,7 @@ def _split(kernel: Kernel, loop: For, sums: dict[Buffer, Layout], parts: int) ->
     count = (rank + 1) * (steps // parts) + minimum(rank + 1, steps % parts) - first
     step = Var.below(f"{loop.var.name}_own", count)
     own = replace(loop, var=step, extent=count, body=(Let(loop.var, first + step, at=at), *loop.body))
-    clears = (replace(assign(b.whole, lambda *_: ZERO, at), layout=layout) for b, layout in sums.items())
+    clears = (replace(_cleared(total, at), layout=layout) for total, layout in sums.items())
     words = sum(-(-layout.register_count * len(layout.group) // 4) * 4 for layout in sums.values())
     scratch = Buffer.of(f"{next(iter(sums)).name}_parts", (words,), FLOAT32, Scope.SHARED, at)
     body = (
