@@ -109,7 +109,7 @@ def separate_groups(kernel: Kernel, context: Context) -> Kernel:
     if not contains(kernel.body, Role):
         return kernel
     for buffer, groups in groups_using(kernel).items():
-        if _changes_hands(kernel, buffer, groups):
+        if changes_hands(kernel, buffer, groups):
             message = f"{buffer.name} lives in shared memory, to reach other threads"
             context.remark("fragment_in_registers", message, buffer.at, fix="read it in the threads that write it")
             kernel = moved(kernel, [buffer], Scope.SHARED)
@@ -123,7 +123,7 @@ def separate_groups(kernel: Kernel, context: Context) -> Kernel:
     return replace(kernel, layouts=layouts)
 
 
-def _changes_hands(kernel: Kernel, buffer: Buffer, groups: list[range]) -> bool:
+def changes_hands(kernel: Kernel, buffer: Buffer, groups: list[range]) -> bool:
     if buffer.reduction:
         return False
     uses = [(stmt, group) for stmt, group in statements(kernel) if buffer in own_effects(stmt).buffers]

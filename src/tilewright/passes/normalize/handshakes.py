@@ -3,8 +3,8 @@
     loader: wait(free, (k + 1) % 2); load(a); arrive(full)      ->      a[k % stages], and a pair for each stage
     users:  wait(full, k % 2); use(a); arrive(free)
 
-Legal when the loader does nothing else, and the tiles and barriers have no other use. Then nobody can tell how far it
-has run ahead.
+Legal when the loader does nothing else, the tiles and barriers have no other use, and the users do not count on being
+kept in step by them. Then nobody can tell how far it has run ahead.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from dataclasses import replace
 
 from tilewright._records import Value
 from tilewright.analysis.liveness import may_jump
-from tilewright.analysis.thread_groups import overlap
+from tilewright.analysis.signals import signals
+from tilewright.analysis.thread_groups import groups_using, overlap
 from tilewright.analysis.tile_loads import is_tile_load
 from tilewright.ir.arithmetic import index
 from tilewright.ir.buffers import Buffer, Scope
@@ -22,9 +23,11 @@ from tilewright.ir.expr import Address, Expr
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, Let, Role, Stmt
 from tilewright.ir.tiles import Copy
-from tilewright.ir.traverse import buffers_in, effects, find, map_elements, transform
+from tilewright.ir.traverse import buffers_in, effects, find, map_elements, transform, walk
 from tilewright.nvidia.mbarrier import MbarrierArrive, MbarrierWait
+from tilewright.nvidia.sync import Barrier
 from tilewright.passes.context import Context, Tactic
+from tilewright.passes.normalize.fragment_homes import changes_hands
 from tilewright.passes.sync.pack_shared import WIDEST_SWIZZLE_PERIOD
 from tilewright.passes.sync.ring_stages import in_stage
 
@@ -37,7 +40,7 @@ class _Handshake(Value):
 
 def stage_handshakes(kernel: Kernel, context: Context) -> Kernel:
     for place, loop in enumerate(kernel.body) if context.allows(Tactic.STAGED_HANDSHAKES) else ():
-        if isinstance(loop, For) and loop.stages > 1 and (handshakes := _handshakes(kernel, place, loop)):
+        if isinstance(loop, For) and loop.stages > 1 and (handshakes := _handshakes(kernel, place, loop, context)):
             context.used.add(Tactic.STAGED_HANDSHAKES)
             names = ", ".join(tile.name for handshake in handshakes for tile in handshake.tiles)
             context.remark("pipelining", f"{names} and their barriers get {loop.stages} stages", loop.at)
@@ -45,7 +48,7 @@ def stage_handshakes(kernel: Kernel, context: Context) -> Kernel:
     return kernel
 
 
-def _handshakes(kernel: Kernel, place: int, loop: For) -> list[_Handshake]:
+def _handshakes(kernel: Kernel, place: int, loop: For, context: Context) -> list[_Handshake]:
     before, after = kernel.body[:place], kernel.body[place + 1 :]
     if not all(isinstance(stmt, Role | Let) for stmt in (*loop.body, *after)) or may_jump(loop.body):
         return []
@@ -66,7 +69,23 @@ def _handshakes(kernel: Kernel, place: int, loop: For) -> list[_Handshake]:
     is_steady = all(buffer.scope is Scope.GLOBAL and buffer not in effects(kernel).writes for buffer in read)
     if not (is_alone and is_steady and len(set(own)) == len(own) and taken.isdisjoint(own)):
         return []
+    if not _may_drift_apart(roles, set(own), kernel, context):
+        return []
     return handshakes if all(_is_kept(handshake, loader, roles, loop) for handshake in handshakes) else []
+
+
+def _may_drift_apart(users: dict[range, Block], own: set[Buffer], kernel: Kernel, context: Context) -> bool:
+    """With one stage, no thread starts on a tile until all have given back the last. That orders their other work."""
+    private = {buffer for buffer, groups in groups_using(kernel).items() if not changes_hands(kernel, buffer, groups)}
+    for threads, body in users.items():
+        written = {buffer for buffer in effects(*body).writes - own - private if buffer.scope is not Scope.LOCAL}
+        others = effects(*(stmt for group, work in users.items() if group != threads for stmt in work)).buffers
+        gets_barriers = context.options.implicit_barriers and all(b.scope is not Scope.GLOBAL for b in written)
+        if written & others or (written and not gets_barriers):
+            return False
+        if any(signals(s) and not isinstance(s, Barrier) and own.isdisjoint(effects(s).writes) for s in walk(body)):
+            return False
+    return True
 
 
 def _loading(body: Block, loop: For) -> list[_Handshake]:

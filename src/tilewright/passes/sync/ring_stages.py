@@ -11,6 +11,7 @@ from tilewright.ir.buffers import Buffer, Region
 from tilewright.ir.expr import Expr
 from tilewright.ir.rings import Ring
 from tilewright.ir.statements import Block, Stmt
+from tilewright.ir.tiles import Reduce, Scan
 from tilewright.ir.traverse import map_elements, operand_fields, transform
 
 
@@ -29,6 +30,8 @@ def in_stage(block: Iterable[Stmt], stacks: Mapping[Buffer, Buffer], stage: Expr
     def rule(stmt: Stmt) -> Stmt:
         old = {name: getattr(stmt, name) for name in operand_fields(type(stmt))}
         changes = {name: new for name, value in old.items() if (new := move(value)) != value}
+        if isinstance(stmt, Reduce | Scan) and stmt.source.buffer in stacks:
+            changes["axis"] = stmt.axis + 1
         return replace(stmt, **changes) if changes else stmt
 
     return map_elements(transform(block, rule), stacks, lambda e: type(e)(stacks[e.buffer], (stage, *e.args)))
