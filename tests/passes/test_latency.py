@@ -266,3 +266,42 @@ def test_gathered_rows_are_in_flight_together(mode, numbers):
     mode.run(kernel := tilewright.compile(gather), a, rows, b)
     np.testing.assert_array_equal(b.T, a[rows] * (np.arange(64) < 60)[:, None])
     assert any(copy.target.buffer.name == "tile" for copy in find(lowered(kernel).body, AsyncCopy))
+
+
+@every_mode
+def test_a_gather_that_reads_a_rings_tile_waits_for_its_turn(mode, numbers):
+    @T.prim_func
+    def masked(A: T.Tensor((64, 128), "float16"), G: T.Tensor((8, 64), "float32"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, rows = T.alloc_shared((64, 32), "float16"), T.alloc_shared((4, 64), "float32")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.gemm(a, a, total, transpose_B=True)
+                for i, j in T.Parallel(4, 64):
+                    rows[i, j] = T.if_then_else(a[i, 0] > 0, G[i + k, j], 0)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += rows[i % 4, j]
+            T.copy(total, C)
+
+    a, g, c = numbers("float16", 64, 128), numbers("float32", 8, 64), np.zeros((64, 64), "f4")
+    mode.run(tilewright.compile(masked), a, g, c)
+    added = sum(g[k : k + 4] * (a[:4, k * 32, None] > 0) for k in range(4))
+    np.testing.assert_array_equal(c, a.astype("f4") @ a.astype("f4").T + np.tile(added, (16, 1)))
+
+
+@every_mode
+def test_a_row_may_be_scattered_to_one_place_twice(mode, numbers):
+    @T.prim_func
+    def chosen(A: T.Tensor((16, 64), "float32"), Rows: T.Tensor((32,), "int32"), B: T.Tensor((16, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((16, 64), "float32")
+            T.clear(tile)
+            for i, j in T.Parallel(32, 64):
+                tile[Rows[i], j] = A[Rows[i], j]
+            T.copy(tile, B)
+
+    a, b = numbers("float32", 16, 64), np.ones((16, 64), "f4")
+    mode.run(tilewright.compile(chosen), a, np.arange(32, dtype="i4") % 5, b)
+    np.testing.assert_array_equal(b, a * (np.arange(16) < 5)[:, None])

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast
 
+from tilewright.analysis.accesses import told_apart
 from tilewright.analysis.dependence import may_pass
 from tilewright.analysis.liveness import is_live_after
 from tilewright.analysis.tile_loads import is_tile_load, masked, only_moves
@@ -40,6 +41,8 @@ def start_loads_early(kernel: Kernel, context: Context) -> Kernel:
             case Copy(mode="sync") if is_tile_load(stmt):
                 source, tile = stmt.source.buffer, stmt.target.buffer
             case Parallel(body=(Store(is_async=False) as store,)) if only_moves(stmt) and len(stmt.vars) > 1:
+                if len(told_apart(store.target, stmt)) < len(stmt.vars):
+                    return None  # two copies to one place are undefined, even of equal values
                 source, tile = cast(Load, masked(store.value)[1]).buffer, store.target.buffer
             case _:
                 return None
@@ -82,6 +85,6 @@ def _with_waits(block: list[Stmt], started: set[Stmt]) -> Iterator[Stmt]:
 
 
 def _commute(stmt: Stmt, loads: list[Stmt]) -> bool:
-    """A ring's tile is at hand only in its turn."""
+    """A ring's tile is at hand only in its turn, also for a gather's indices and masks."""
     turned = (buffer for inner in walk((stmt,)) if isinstance(inner, Await | Release) for buffer in inner.ring.buffers)
-    return may_pass(loads, stmt, harmless=AsyncCommit) and effects(*loads).writes.isdisjoint(turned)
+    return may_pass(loads, stmt, harmless=AsyncCommit) and effects(*loads).buffers.isdisjoint(turned)
