@@ -279,6 +279,43 @@ def test_a_closing_barrier_is_added_only_if_none_follows_the_last_exchange(signa
     assert len(find(kernels(lowered(kernel, architecture("sm_90a"))), ClusterArrive)) == own + added
 
 
+@on_hopper
+def test_senders_may_arrive_and_leave_without_waiting(mode):
+    @jit
+    def kernel(a: floats(4, 128), out: floats(4, 128)):
+        with T.ClusterKernel(4, cluster_dims=4) as block:
+            own, gathered = T.alloc_shared(128, "float32"), T.alloc_shared((4, 128), "float32")
+            T.copy(a[block, :], own)
+            T.copy_cluster(own, gathered[block, :], dst_block=0)
+            T.cluster_arrive()
+            if block == 0:
+                T.cluster_wait()
+                T.copy(gathered, out)
+
+    mode.run(kernel, a := count(4, 128, dtype="f4"), out := zeros(4, 128))
+    same(out, a)
+
+
+@on_hopper
+@pytest.mark.parametrize("leaving", [0, 1])
+def test_a_block_that_returns_stays_while_it_can_be_reached(mode, leaving):
+    @jit
+    def kernel(a: floats(2, 128), out: floats(128)):
+        with T.ClusterKernel(2, cluster_dims=2) as block:
+            own, other = T.alloc_shared(128, "float32"), T.alloc_shared(128, "float32")
+            landed, free = T.alloc_cluster_barrier(1), T.alloc_cluster_barrier(128)
+            if block == leaving:
+                T.copy(a[block, :], own)
+                T.copy_cluster(own, other, dst_block=1 - block, remote_barrier=landed)
+                T.thread_return()
+            T.mbarrier_wait_parity(landed, 0)
+            T.copy(other, out)
+            T.mbarrier_arrive(free, leaving)
+
+    mode.run(kernel, a := count(2, 128, dtype="f4"), out := zeros(128))
+    same(out, a[leaving])
+
+
 def test_a_target_without_clusters_refuses_them():
     with pytest.raises(ProgramError, match="needs thread block clusters, which this build for sm_80 lacks"):
         split_along_k.compile().get_kernel_source(arch="sm_80")

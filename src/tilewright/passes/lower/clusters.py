@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from math import gcd
 
 from tilewright.analysis.clusters import cooperates, rank_of, reaches_other_blocks
+from tilewright.analysis.uniformity import Uniformity
 from tilewright.diagnostics import Position
-from tilewright.ir.arithmetic import equal, less
+from tilewright.ir.arithmetic import FALSE, TRUE, equal, less
 from tilewright.ir.buffers import Buffer, Scope
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Expr
 from tilewright.ir.program import Kernel
-from tilewright.ir.statements import Block, Stmt, Store
+from tilewright.ir.statements import Block, Role, Stmt, Store
 from tilewright.ir.tiles import ClusterSum
-from tilewright.ir.traverse import branch, contains, effects, find, map_blocks, transform
+from tilewright.ir.traverse import branch, contains, effects, find, map_blocks, transform, walk
 from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteArrive, RemoteLoad, RemoteMove
 from tilewright.nvidia.mbarrier import MbarrierWait
 from tilewright.nvidia.moves import VectorMove
+from tilewright.nvidia.sync import ThreadExit
 from tilewright.passes.context import VECTOR_BYTES, Context
-from tilewright.passes.rewriting import is_among, repeat, temporary, thread_in_group
+from tilewright.passes.rewriting import is_among, local, repeat, temporary, thread_in_group
 
 RUNS_IN_FLIGHT = 8
 
@@ -78,11 +82,12 @@ def join_cluster(kernel: Kernel, context: Context) -> Kernel:
             return replace(stmt, publishes=passes_data)
         return replace(stmt, in_cluster=stmt.barrier.buffer in signalled) if isinstance(stmt, MbarrierWait) else None
 
-    body = transform(kernel.body, scoped)
+    body, ending = _with_ending(transform(kernel.body, scoped), at)
+    uniformity = Uniformity(replace(kernel, body=body))
     if kernel.schedule and kernel.schedule.producer:  # its two roles are then the whole kernel
-        body = tuple(map_blocks(role, lambda own: _ending_together(own, at)) for role in body)
+        body = tuple(map_blocks(role, lambda own: _ending_together(own, ending, uniformity)) for role in body)
     else:
-        body = _ending_together(body, at)
+        body = _ending_together(body, ending, uniformity)
     if not reaches_other_blocks(transform(body, lambda s: () if isinstance(s, RemoteLoad) else None)):
         return replace(kernel, body=body)  # a load has already waited for what it reads
     return replace(kernel, body=(ClusterArrive(relaxed=True, at=at), ClusterWait(at=at), *body))
@@ -96,11 +101,37 @@ def strengthen_arrivals(kernel: Kernel, context: Context) -> Kernel:
     return replace(kernel, body=body)
 
 
-def _ending_together(body: Block, at: Position | None) -> Block:
+def _with_ending(body: Block, at: Position | None) -> tuple[Block, Block]:
+    """Also gives the closing barrier. A thread that has arrived without waiting must wait before it arrives again."""
+    ending = (ClusterArrive(at=at), ClusterWait(at=at))
+    blocks = (body, *(getattr(stmt, name) for stmt in walk(body) for name in stmt.blocks))
+    awaited = {stmt for block in blocks for stmt, following in pairwise(block) if isinstance(following, ClusterWait)}
+    if all(arrival in awaited for arrival in find(body, ClusterArrive)):
+        return body, ending
+    pending = local("has_arrived", (), BOOL).load()
+
+    def noted(stmt: Stmt) -> Block | None:
+        if isinstance(stmt, ClusterArrive | ClusterWait):
+            return stmt, Store(pending, TRUE if isinstance(stmt, ClusterArrive) else FALSE, at=stmt.at)
+        return None
+
+    return transform(body, noted), (*branch(pending, (ClusterWait(at=at),)), *ending)
+
+
+def _ending_together(body: Block, ending: Block, uniformity: Uniformity) -> Block:
     """Each thread passes the cluster's barrier after its last dealings with another block.
 
     One more at the very end would keep the block waiting until all its stores had landed.
     """
-    if [type(stmt) for stmt in body if cooperates((stmt,))][-2:] == [ClusterArrive, ClusterWait]:
-        return body
-    return (*body, ClusterArrive(at=at), ClusterWait(at=at))
+
+    def before_exits(block: Block) -> Iterator[Stmt]:
+        """Only where all the block returns: its own barriers would wait for threads that were held here."""
+        for stmt in block:
+            yield from map(replace, ending) if isinstance(stmt, ThreadExit) else ()
+            yield stmt if isinstance(stmt, Role) or uniformity.diverges(stmt) else map_blocks(stmt, before_exits)
+
+    dealings = [stmt for stmt in body if cooperates((stmt,))]
+    if [type(stmt) for stmt in dealings[-2:]] == [ClusterArrive, ClusterWait]:
+        end = body.index(dealings[-1])
+        return *before_exits(body[:end]), *body[end:]
+    return *before_exits(body), *map(replace, ending)
