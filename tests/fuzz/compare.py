@@ -5,7 +5,7 @@ import os
 import re
 import traceback
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -22,9 +22,11 @@ from tilewright.diagnostics import InternalError, TilewrightWarning
 from tilewright.ir.statements import For
 from tilewright.ir.traverse import contains, find, kernels
 from tilewright.nvidia import codegen
+from tilewright.nvidia.cluster import RemoteLoad
 from tilewright.nvidia.moves import AsyncCopy
 from tilewright.nvidia.tensor_core import Wgmma
 from tilewright.nvidia.tma import TensorLoad, TensorStore
+from tilewright.passes.place import split_k
 from tilewright.passes.sync.pack_shared import SharedMemoryExceeded
 from tilewright.runtime import binding, host, planning, targets
 
@@ -33,7 +35,7 @@ TIMINGS = ("late", "early")
 _SWIZZLING = (TensorLoad, TensorStore, Wgmma)
 """These cannot run until addresses are swizzled too."""
 _ASYNCHRONOUS = (AsyncCopy, *_SWIZZLING)
-FEATURES = ("wgmma", "TMA", "multi-stage rings", "persistent blocks")
+FEATURES = ("wgmma", "TMA", "multi-stage rings", "persistent blocks", "split K")
 PEER = "while TileLang"
 """Starts the name of a step whose failures are not Tilewright's."""
 
@@ -99,7 +101,21 @@ class Trial:
     def lowerings(self, arch, observe=None):
         """From the most ambitious on. A build falls back on the later ones when registers spill."""
         prepared = passes.prepared(self.kernel.prim_func)
-        return passes.lowerings(prepared, architecture(arch), planning.facts_of(prepared, self._guards), observe)
+        found = passes.lowerings(prepared, architecture(arch), planning.facts_of(prepared, self._guards), observe)
+        while True:
+            with self._splitting():
+                lowered = next(found, None)
+            if lowered is None:
+                return
+            yield lowered
+
+    def _splitting(self):
+        """Overrules the estimate, by which no loop that is quick to simulate would be shared out."""
+
+        def best_parts(kernel, loop, results):
+            return max(min(self.script.parts, loop.extent.high), 1)
+
+        return mock.patch.object(split_k, "_best_parts", best_parts) if self.script.parts else nullcontext()
 
     def run(self, program, arch, timing, way):
         """Runs a lowered or partly lowered form of the program, and compares."""
@@ -123,7 +139,7 @@ class Trial:
             self.run(plainer[fallback % len(plainer)], arch, TIMINGS[0], way)
 
     def compile(self, arch):
-        with _running(way := f"{arch} compiled"):
+        with _running(way := f"{arch} compiled"), self._splitting():
             remarks = self.kernel._builder.variant(targets.choose(arch, None), self._guards).remarks
         if flaws := [remark.message for remark in remarks if remark.name == "asynchronous_wgmma"]:
             raise Disagreement(way, "ptxas serialises wgmma", flaws[0])
@@ -135,7 +151,7 @@ class Trial:
             torch.zeros(1, device="cuda")
         for mode in ON_GPU:
             found = self.arguments()
-            with _running(f"{mode.name} compiled"), mode.active():
+            with _running(f"{mode.name} compiled"), mode.active(), self._splitting():
                 self.kernel._builder.variant(targets.for_device(targets.current_device(), None), self._guards)
             with _running(mode.name):
                 mode.run(self.kernel, *found)
@@ -209,6 +225,7 @@ def _features(lowered):
         contains(lowered.body, TensorLoad, TensorStore),
         any(load.versions > 1 for kernel in kernels(lowered) for load in kernel.schedule.loads),
         any(loop.kind == "tiles" for loop in find(lowered.body, For)),
+        contains(lowered.body, RemoteLoad),
     )
     return {feature for feature, present in zip(FEATURES, found) if present}
 

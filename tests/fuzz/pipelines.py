@@ -1,7 +1,7 @@
 """Pipelined loops of products, whose tiles are gathered, converted and masked, in many wordings.
 
-These reach the normal form of loads, the producers, and lagging and predicated iterations. All values are small
-integers, and a loop has too few trips for a sum to be rounded.
+These reach the normal form of loads, the producers, lagging and predicated iterations, and split K. All values are
+small integers, and a loop has too few trips for a sum to be rounded.
 """
 
 from contextlib import ExitStack
@@ -19,9 +19,11 @@ def write(rng, multiprocessors):
     d = Draft(rng, 128, ())
     d.tidy, d.threads = True, d.weighted({128: 6, 256: 3, 384: 1})
     blocks = d.pick(1, 2, 2, multiprocessors + 1, 384 // d.threads * multiprocessors + 1)
+    parts = d.pick(2, 3, 4, 5) if blocks <= 2 and d.chance(50) else 0
     with d.under(f"with T.Kernel({blocks}, threads={d.threads}) as bx:"):
-        _Kernel(d, blocks).write()
-    return Script(tuple(d.params), tuple(d.lines), tuple(key for key, share in _CONFIGS.items() if d.chance(share)))
+        _Kernel(d, blocks, bool(parts)).write()
+    configs = tuple(key for key, share in _CONFIGS.items() if d.chance(share))
+    return Script(tuple(d.params), tuple(d.lines), configs, parts=parts)
 
 
 @dataclass
@@ -35,12 +37,16 @@ class _Source:
 
 
 class _Kernel:
-    def __init__(self, d, blocks):
+    def __init__(self, d, blocks, to_split):
         self.d, self.blocks, self.rows = d, blocks, d.threads // 2
         self.dtype, self.keys, self.dim = d.pick("float16", "bfloat16"), d.pick(32, 32, 16, 64), d.pick(32, 32, 16, 64)
         self.before, self.body, self.after = [], [], []
         self.lines = self.before
-        self.step, self.is_testing = "0", False
+        self.step, self.is_testing, self.to_split = "0", False, to_split
+
+    def unless_split(self):
+        """Whether to allow something that keeps a loop whole. A few that are meant to be split get it too."""
+        return not self.to_split or self.d.chance(10)
 
     def emit(self, *lines):
         self.lines += lines
@@ -56,7 +62,8 @@ class _Kernel:
     def vector(self, length, dtype):
         """Gives the text of each element. They may be staged: once, for each trip, or too late for the first."""
         d, tensor = self.d, declare(self.d, "table", [MOST_TRIPS * length], dtype)
-        how = d.weighted({"direct": 4, "once": 2, "each": 2, "late": 1} if self.lines is self.body else {"once": 1})
+        ways = {"direct": 4, "once": 2, "each": 2, "late": int(self.unless_split())}
+        how = d.weighted(ways if self.lines is self.body else {"once": 1})
         start = f"{self.step} * {length}" if how != "once" and d.chance(70) else "0"
         if how == "direct":
             return lambda i: f"{tensor}[{start} + {i}]"
@@ -74,7 +81,8 @@ class _Kernel:
     def uniform(self):
         """A number from -3 to 3 that all threads agree on, and that may change from trip to trip."""
         d = self.d
-        how = d.weighted({"step": 2, "table": 4, "staged": 2, "variable": 2 * (self.lines is self.body)})
+        may_carry = self.lines is self.body and self.unless_split()
+        how = d.weighted({"step": 2, "table": 4, "staged": 2, "variable": 2 * may_carry})
         if how == "step":
             return f"(({self.step} + bx) % 3 - 1)"
         if how == "table":
@@ -207,7 +215,7 @@ class _Kernel:
             target, terms = d.pick(scores, *totals), ["1", self.uniform()]
             terms += [f"{bias}[i, j]"] * 4 * bool(bias) + ([line("j")] * 3 if line else [])
             lines = [f"for i, j in T.Parallel({self.rows}, {shapes[target]}):"]
-            lines += [f"    {target}[i, j] = {d.pick(*terms)} - {target}[i, j]"]
+            lines += [f"    {target}[i, j] = {d.pick(*terms)} {'-' if self.unless_split() else '+'} {target}[i, j]"]
             self.emit(*([f"if {self.uniform()} > 0:", *(f"    {s}" for s in lines)] if d.chance(12) else lines))
             if d.chance(6):
                 self.emit("T.sync_threads()")
@@ -241,7 +249,7 @@ class _Kernel:
 
     def trips(self):
         d, count = self.d, self.d.pick(3, 4, 5, MOST_TRIPS, 1, 2)
-        how = d.weighted({"fixed": 4, "scalar": 2, "block": 3, "table": 2})
+        how = d.weighted({"fixed": 4, "scalar": 2, "block": 3, "table": 2}) if self.unless_split() else "fixed"
         if how == "table":
             return f"{self.table(self.blocks)}[bx] + 2"
         return {"fixed": count, "block": f"T.min(bx + {d.pick(0, 1, 3)}, 5)"}.get(how) or d.scalar(d.pick(count, 0))
@@ -277,7 +285,7 @@ class _Kernel:
     def write(self):
         d = self.d
         totals = [self.allocate((self.rows, self.dim), "float32", "fragment") for _ in range(d.pick(1, 1, 2))]
-        rounds, trips = d.pick(0, 0, 0, 0, 2), self.trips()
+        rounds, trips = d.pick(0, 0, 0, 0, 2) * self.unless_split(), self.trips()
         self.before += [f"T.clear({total})" for total in totals]
         self.step, self.lines = d.pick("k", "k", "k", f"({MOST_TRIPS - 1} - k)"), self.body
         tests = self.predicates()
@@ -286,7 +294,7 @@ class _Kernel:
             if rounds:
                 outer.enter_context(d.under(f"for turn in {d.pick('T.serial(2)', 'T.Pipelined(2, num_stages=2)')}:"))
             d.emit(*self.before)
-            wishes = self.wishes() if not tests and d.chance(40) else ""
+            wishes = self.wishes() if not tests and d.chance(40) and self.unless_split() else ""
             if d.chance(8):
                 d.emit(f"if {self.table(self.blocks)}[bx] < -1:", "    T.thread_return()")
             # A second loop goes over the same tiles.
@@ -295,6 +303,11 @@ class _Kernel:
                     d.emit(*("    " * depth + line for depth, line in tests))
                     indent = "    " * (tests[-1][0] + 1 if tests else 0)
                     d.emit(*(indent + line for line in (*self.body, *self.after)))
+            if self.to_split and d.chance(40):  # what only the first block of a cluster runs
+                self.step, self.lines = "1", []
+                self.before = self.lines
+                self.arithmetic(totals[0], totals) if self.keys == self.dim else None
+                d.emit(*self.lines)
             for total in totals:
                 self.store(
                     total, f"(bx * 2 + turn) * {self.rows}" if rounds and d.chance(70) else f"bx * 2 * {self.rows}"

@@ -15,6 +15,7 @@ import tilewright
 import tilewright.language as T
 
 {sizes}PASS_CONFIGS = {configs}
+PARTS = {parts}
 
 
 @T.prim_func
@@ -41,6 +42,10 @@ def array(seed, shape, dtype, pad=0, offset=0):
 
 
 if __name__ == "__main__":
+    if PARTS:
+        from tilewright.passes.place import split_k
+
+        split_k._best_parts = lambda kernel, loop, results: max(min(PARTS, loop.extent.high), 1)
     kernel = tilewright.compile(program, pass_configs=PASS_CONFIGS)
     kernel(*(expected := arguments()))
     for arch, timing in ("sm_80", "early"), ("sm_80", "late"), ("sm_90a", "early"), ("sm_90a", "late"):
@@ -104,12 +109,15 @@ class Script:
     """The pass configs that are switched on."""
     is_scalar: bool = False
     """Whether its threads never meet, so that they can run one after another."""
+    parts: int = 0
+    """Among how many blocks a loop of MMAs is shared out where that is legal. With 0, the compiler chooses."""
 
     def __repr__(self):
         words = set(re.findall(r"\w+", " ".join(self.body)))
         params = [param for param in self.params if not words.isdisjoint((param.name, *param.sizes))]
         return _TEXT.format(
             sizes="".join(f'{size} = T.dynamic("{size}")\n' for param in params for size in param.sizes),
+            parts=self.parts,
             edges=_EDGES * self.is_scalar,
             configs=dict.fromkeys(self.configs, True),
             params="\n".join(f"    {param.name}: {param.annotation}," for param in params),

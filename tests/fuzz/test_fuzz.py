@@ -48,6 +48,13 @@ def test_pipelines_that_gather_and_convert_agree(seed):
     assert not Campaign(kind="pipelines")(seed).failures
 
 
+def test_pipelines_reach_split_k():
+    seeds = [seed for seed in range(12, 40) if from_seed(seed, kind="pipelines").parts][:6]
+    outcomes = [Campaign(kind="pipelines")(seed) for seed in seeds]
+    assert not any(outcome.failures for outcome in outcomes)
+    assert any("split K" in outcome.reached for outcome in outcomes)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_scalar_cuda_is_well_defined_and_agrees_on_the_host(seed):
     assert not Campaign(compiled=seed < 2, host=True, kind="scalars")(seed).failures
