@@ -20,10 +20,14 @@ WAITS_AND_MMAS = Wgmma | WgmmaWait | MbarrierWait
 on_hopper = modes(SIMULATED[1], ON_GPU[0])
 
 
+def loops_with(kernel, kind):
+    """The bodies of the loops that are not unrolled and have such an instruction."""
+    loops = find(lowered(kernel).body, For)
+    return [loop.body for loop in loops if loop.kind == "serial" and contains(loop.body, kind)]
+
+
 def loop_with(kernel, kind):
-    """The body of the innermost loop that is not unrolled and has such an instruction."""
-    loops = [loop for loop in find(lowered(kernel).body, For) if loop.kind == "serial" and contains(loop.body, kind)]
-    return loops[-1].body
+    return loops_with(kernel, kind)[-1]
 
 
 @tilewright.jit
@@ -180,10 +184,44 @@ def test_weights_reach_both_warpgroups(mode, numbers, keys):
     np.testing.assert_array_equal(c, (scores - peaks).reshape(SIDE, -1) @ k + peaks.sum(1))
 
 
+def test_a_warpgroup_that_skips_an_mma_has_a_loop_of_its_own():
+    bodies = loops_with(wide_values(64), Wgmma)
+    assert [[mma.n for mma in body if isinstance(mma, Wgmma)] for body in bodies] == [[64, 128], [128]]
+
+
+@on_hopper
+def test_a_warpgroup_that_skips_the_last_mma_waits_for_the_one_before(mode, numbers):
+    @tilewright.jit
+    def kernel(
+        A: T.Tensor((SIDE, SIDE), "float16"),
+        B: T.Tensor((256, SIDE), "float16"),
+        C: T.Tensor((SIDE, 256), "float32"),
+        peaks: T.Tensor((SIDE,), "float32"),
+    ):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((SIDE, SIDE), "float16"), T.alloc_shared((256, SIDE), "float16")
+            wide, narrow = T.alloc_fragment((SIDE, 256), "float32"), T.alloc_fragment((SIDE, SIDE), "float32")
+            peak = T.alloc_fragment((SIDE,), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, wide, transpose_B=True, clear_accum=True)
+            T.gemm(a, a, narrow, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(SIDE, 256):
+                wide[i, j] += 1
+            T.reduce_max(narrow, peak, dim=1)
+            T.copy(wide, C)
+            T.copy(peak, peaks)
+
+    a, b = numbers("float16", SIDE, SIDE), numbers("float16", 256, SIDE)
+    mode.run(kernel, a, b, c := np.zeros((SIDE, 256), "f4"), peaks := np.zeros(SIDE, "f4"))
+    np.testing.assert_array_equal(c, a.astype("f4") @ b.T + 1)
+    np.testing.assert_array_equal(peaks, (a.astype("f4") @ a.T).max(1))
+
+
 @pytest.mark.parametrize("keys", [64, 128])
 def test_warpgroups_that_share_weights_meet_twice_and_fence_once(keys):
     kernel = wide_values(keys)
-    body = loop_with(kernel, Wgmma)
+    body = loops_with(kernel, Wgmma)[0]
     assert [mma.n for mma in find(body, Wgmma)] == [64, 128]
     meetings = [barrier for barrier in find(body, Barrier) if not barrier.number.variables]  # the others are turns
     assert (len(meetings), len(find(body, ProxyFence))) == (2, 1)

@@ -25,6 +25,7 @@ from tilewright.passes.lower.group_barriers import name_group_barriers
 from tilewright.passes.lower.host_values import hoist_host_values
 from tilewright.passes.lower.lane_tests import lift_lane_tests
 from tilewright.passes.lower.lookups import name_lookups
+from tilewright.passes.lower.loop_copies import copy_loops_for_warpgroups
 from tilewright.passes.lower.mma_chains import chain_mmas
 from tilewright.passes.lower.packing import pack_lanes
 from tilewright.passes.lower.pointers import branch_on_alignment
@@ -162,6 +163,7 @@ _SYNC = (
 _LOWER = (
     distribute,
     name_group_barriers,
+    copy_loops_for_warpgroups,
     approximate_math,
     join_cluster,
     strengthen_arrivals,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TypeGuard
 
 from tilewright.analysis.dependence import may_pass
@@ -16,6 +17,7 @@ from tilewright.ir.traverse import contains, effects, find, transform
 from tilewright.nvidia.moves import AsyncCommit, AsyncWait
 from tilewright.nvidia.tensor_core import WgmmaWait
 from tilewright.passes.context import Context
+from tilewright.passes.place.mma import Tiling
 from tilewright.passes.rewriting import rewrite_blocks
 
 
@@ -30,7 +32,7 @@ def place_mma_waits(kernel: Kernel, context: Context) -> Kernel:
         retired = tuple(r for r in _operands(by_hand) if not stmt.pending or r.buffer.scope is Scope.SHARED)
         return (replace(stmt, retires=retired),) if context.has("wgmma") else ()
 
-    return replace(kernel, body=rewrite_blocks(transform(kernel.body, complete), _place))
+    return replace(kernel, body=rewrite_blocks(transform(kernel.body, complete), partial(_place, kernel)))
 
 
 def _operands(gemms: list[Gemm]) -> tuple[Region, ...]:
@@ -41,7 +43,7 @@ def _is_unplaced(stmt: Stmt | None) -> TypeGuard[Gemm]:
     return isinstance(stmt, Gemm) and stmt.unit == "wgmma" and not stmt.asynchronous
 
 
-def _place(block: Block) -> Iterator[Stmt]:
+def _place(kernel: Kernel, block: Block) -> Iterator[Stmt]:
     """A release that would force a wait is put off until there is one anyway, but not past its ring's next load."""
     flying: list[Gemm] = []
     put_off: list[Release] = []
@@ -53,6 +55,9 @@ def _place(block: Block) -> Iterator[Stmt]:
         due = [stmt, *(release for release in put_off if release.ring in refilled)]
         needed = (n for n, gemm in enumerate(flying, 1) if any(s is None or _needs(s, gemm) for s in due))
         if ended := max(needed, default=0):
+            # Each thread counts only its own MMAs, so one that some threads skip cannot be left running alone.
+            while any(_skips(later, gemm, kernel) for gemm in flying[:ended] for later in flying[ended:]):
+                ended += 1
             still_flying = {gemm.c.buffer for gemm in flying[ended:]}
             retired = tuple(region for region in _operands(flying[:ended]) if region.buffer not in still_flying)
             yield WgmmaWait(len(flying) - ended, retired, at=flying[ended - 1].at)
@@ -64,6 +69,12 @@ def _place(block: Block) -> Iterator[Stmt]:
             flying.append(stmt := replace(stmt, asynchronous=True))
         if stmt is not None:
             yield stmt
+
+
+def _skips(later: Gemm, earlier: Gemm, kernel: Kernel) -> bool:
+    """Whether some thread runs the earlier MMA and not the later."""
+    first, second = (Tiling.known(kernel.layouts[gemm.c.buffer]).group for gemm in (earlier, later))
+    return first.start < second.start or first.stop > second.stop
 
 
 def _needs(stmt: Stmt, gemm: Gemm) -> bool:
