@@ -24,6 +24,7 @@ INSTRUCTIONS = {
     "vector_atomics": "{.reg .f32 x; .reg .b64 a; red.global.add.v2.f32 [a], {x, x};}",
     "wgmma_mixed_sign": "{.reg .b32 d<4>; .reg .b64 a; "
     "wgmma.mma_async.sync.aligned.m64n8k32.s32.u8.s8 {d0,d1,d2,d3}, a, a, 1;}",
+    "async_store": "{.reg .b32 r; st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [r], r, [r];}",
     "cluster": "barrier.cluster.arrive;",
     "dependent_launch": "griddepcontrol.wait;",
     "wgmma": "wgmma.fence.sync.aligned;",

@@ -41,8 +41,13 @@ def test_a_misspelt_architecture_gets_a_suggestion(text, nearest):
 @pytest.mark.parametrize(
     ("name", "release", "limited", "lost"),
     [
-        ("sm_90a", (11, 8), "sm_90", {"wgmma", "setmaxnreg", "tma", "mma_fp8", "vector_atomics", "wgmma_mixed_sign"}),
-        ("sm_90a", (12, 0), "sm_90a", {"mma_fp8", "vector_atomics", "wgmma_mixed_sign"}),
+        (
+            "sm_90a",
+            (11, 8),
+            "sm_90",
+            {"wgmma", "setmaxnreg", "tma", "mma_fp8", "async_store", "vector_atomics", "wgmma_mixed_sign"},
+        ),
+        ("sm_90a", (12, 0), "sm_90a", {"mma_fp8", "async_store", "vector_atomics", "wgmma_mixed_sign"}),
         ("sm_89", (12, 0), "sm_89", {"mma_fp8", "cvt_fp8"}),
         ("sm_100f", (12, 8), "sm_100", {"tcgen05", "setmaxnreg"}),
         ("sm_90a", (12, 4), "sm_90a", set()),

@@ -13,7 +13,7 @@ from tilewright.cuda import driver
 from tilewright.cuda.architecture import architecture
 from tilewright.diagnostics import ExecutionError, ProgramError, TilewrightWarning
 from tilewright.ir.traverse import find, kernels
-from tilewright.nvidia.cluster import ClusterArrive
+from tilewright.nvidia.cluster import ClusterArrive, RemoteSend
 
 SIMULATOR = SIMULATED[1]
 
@@ -314,6 +314,41 @@ def test_a_block_that_returns_stays_while_it_can_be_reached(mode, leaving):
 
     mode.run(kernel, a := count(2, 128, dtype="f4"), out := zeros(128))
     same(out, a[leaving])
+
+
+def telling_all(words, also_passes):
+    """Each block sends a few words to every block. It may first pass the next one more, on the same signal."""
+
+    @jit
+    def kernel(a: floats(4, 4), out: floats(4, 5, words)):
+        with T.ClusterKernel(4, cluster_dims=4) as block:
+            own, gathered = T.alloc_shared(words, "float32"), T.alloc_shared((5, words), "float32")
+            landed = T.alloc_cluster_barrier(4)
+            T.copy(a[block, :words], own)
+            if also_passes:
+                T.copy_cluster(own, gathered[4, :], dst_block=(block + 1) % 4)
+            else:
+                T.copy(a[(block + 3) % 4, :words], gathered[4, :])
+            for rank in T.serial(4):
+                T.copy_cluster(own, gathered[block, :], dst_block=rank, remote_barrier=landed)
+            T.mbarrier_wait_parity(landed, 0)
+            T.copy(gathered, out[block, :, :])
+
+    return kernel
+
+
+@on_hopper
+@pytest.mark.parametrize(("words", "also_passes"), [(1, False), (2, False), (3, False), (4, False), (2, True)])
+def test_a_few_words_bring_their_own_arrival(mode, words, also_passes):
+    mode.run(telling_all(words, also_passes), a := count(4, 4, dtype="f4"), out := zeros(4, 5, words))
+    same(out, [[*a[:, :words], a[block - 1, :words]] for block in range(4)])
+
+
+@pytest.mark.parametrize(("release", "also_passes"), [((13, 0), False), ((12, 0), False), ((13, 0), True)])
+def test_words_go_without_a_fence_if_their_arrival_vouches_for_no_more(release, also_passes):
+    program = lowered(telling_all(2, also_passes).compile(), architecture("sm_90a").limited_to(release))
+    (send,) = find(kernels(program), RemoteSend)
+    assert send.publishes == (also_passes or release == (12, 0))
 
 
 def test_a_target_without_clusters_refuses_them():

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from tests.support.against_torch import compare, random
-from tests.support.modes import AS_WRITTEN, ON_GPU, every_mode, modes
+from tests.support.modes import AS_WRITTEN, ON_GPU, SIMULATED, every_mode, modes
 from tilewright import TilewrightError, ops
 
 plain_modes = modes(AS_WRITTEN, ON_GPU[0])
@@ -57,6 +57,11 @@ def test_softmax_of_long_rows_that_begin_masked(device, cols):
 @pytest.mark.parametrize("cols", [2051, 33001, 120001], ids=["short", "in shared memory", "in a cluster"])
 def test_softmax_of_long_rows_that_start_off_16_bytes(device, cols):
     compare(ops.softmax, partial(torch.softmax, dim=-1), random(device, torch.bfloat16, 3, cols), tolerance=2e-2)
+
+
+@modes(SIMULATED[1])
+def test_the_blocks_of_a_row_do_not_race(device):
+    compare(ops.softmax, partial(torch.softmax, dim=-1), random(device, torch.float32, 2, 60001), tolerance=1e-4)
 
 
 @every_mode

@@ -89,6 +89,38 @@ class RemoteMove(ClusterInstruction):
             visitor.write(target, data, self.size_bytes)
 
 
+class RemoteSend(RemoteArrive, RemoteMove):
+    """A move of 4 bytes or more, and then an arrival in the same block.
+
+    Unless it `publishes`, the barrier vouches for these bytes alone. That needs no fence, which would wait for all the
+    stores that the multiprocessor has under way.
+    """
+
+    reads = ("source", "barrier")  # type: ignore[assignment]
+    writes = ("target", "barrier")  # type: ignore[assignment]
+
+    def needs(self) -> str:
+        return "cluster" if self.publishes else "async_store"
+
+    def cuda(self, out: Writer) -> str:
+        if self.publishes:
+            return f"{RemoteMove.cuda(self, out)} {RemoteArrive.cuda(self, out)}"
+        form, held = _FORMS[self.size_bytes]
+        steps = (
+            f"ld.shared.{form} {held}, [$from]; mapa.shared::cluster.u32 signal, $bar, $rank;",
+            f"mbarrier.arrive.expect_tx.shared::cluster.b64 _, [signal], {self.size_bytes};",
+            f"st.async.shared::cluster.mbarrier::complete_tx::bytes.{form} [there], {held}, [signal];",
+        )
+        text = "\n".join((f"{{ .reg .b32 there, signal, a, b, c, d; {_MAP}", *steps)) + " }"
+        ends = word("to", out.shared_address(self.target)), word("from", out.shared_address(self.source))
+        operands = *ends, self._barrier(out), word("rank", out.expr(self.rank))
+        return ptx(out, f"remote_send_{self.size_bytes}", text, *operands)
+
+    def simulate(self, machine: Machine) -> None:
+        RemoteMove.simulate(self, machine)
+        RemoteArrive.simulate(self, machine)
+
+
 class RemoteLoad(ClusterInstruction):
     """Loads up to 16 aligned bytes of the block of that `rank`, which is the same for all threads, into registers."""
 

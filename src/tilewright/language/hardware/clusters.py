@@ -21,7 +21,7 @@ from tilewright.language.tiles.copies import copy
 from tilewright.language.tiles.pairing import paired
 from tilewright.language.values.scalars import Integer, Scalar, from_extent, from_index
 from tilewright.layout.shared import CHUNK_BYTES
-from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteArrive, RemoteMove
+from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteArrive, RemoteMove, RemoteSend
 from tilewright.nvidia.sync import Barrier
 
 
@@ -134,15 +134,10 @@ def copy_cluster(
     if dst_block is None:
         return builder.emit(Copy(source, target, multicast=to_mask(cluster_mask), at=builder.at))
     rank = builder.settle(to_rank(dst_block), "rank")
-    _send(builder, source, target, rank)
-    if remote_barrier is not None:
-        builder.emit(Barrier(at=builder.at))
-        with shared_out(builder, (ONE,)):
-            builder.emit(RemoteArrive(mbarrier_of(remote_barrier), rank, at=builder.at))
-    return None
+    return _send(builder, source, target, rank, remote_barrier)
 
 
-def _send(builder: Builder, source: Region, target: Region, rank: Expr) -> None:
+def _send(builder: Builder, source: Region, target: Region, rank: Expr, remote_barrier: Tile | Element | None) -> None:
     """The threads move the tile, in the widest pieces that its alignment allows."""
     dtype, shape = source.buffer.dtype, source.shape or (ONE,)
     if dtype is not target.buffer.dtype:
@@ -155,6 +150,20 @@ def _send(builder: Builder, source: Region, target: Region, rank: Expr) -> None:
     if bits < 8:
         raise error(f"a copy between blocks moves whole bytes, which {describe(source)} may not be")
     width = bits // dtype.bits
-    with shared_out(builder, (*shape[:-1], shape[-1] // width)) as (*rows, piece):
-        there, here = (Address(r.buffer, r.indices((*rows, piece * width)[: len(r.axes)])) for r in (target, source))
-        builder.emit(RemoteMove(there, here, bits // 8, rank, at=builder.at))
+    pieces, at = (*shape[:-1], shape[-1] // width), builder.at
+    is_one_piece = remote_barrier is not None and pieces == (ONE,) and bits >= 32
+    if not is_one_piece:
+        with shared_out(builder, pieces) as (*rows, piece):
+            there, here = (
+                Address(r.buffer, r.indices((*rows, piece * width)[: len(r.axes)])) for r in (target, source)
+            )
+            builder.emit(RemoteMove(there, here, bits // 8, rank, at=at))
+    if remote_barrier is not None:
+        builder.emit(Barrier(at=at))
+        with shared_out(builder, (ONE,)):
+            barrier, (there, here) = (
+                mbarrier_of(remote_barrier),
+                (Address(r.buffer, r.origin) for r in (target, source)),
+            )
+            send = RemoteSend(barrier=barrier, rank=rank, target=there, source=here, size_bytes=bits // 8, at=at)
+            builder.emit(send if is_one_piece else RemoteArrive(barrier, rank, at=at))

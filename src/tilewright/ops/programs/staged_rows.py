@@ -39,11 +39,12 @@ def stage(flat, held, start, early, cols, filler, is_part=False):
 def join_parts(peak, total, blocks):
     """From the maximum and the sum of exponentials of each block of a cluster, to those of the whole."""
     own, parts = T.alloc_shared((2,), "float32"), T.alloc_shared((blocks, 2), "float32")
-    ranks = list(range(blocks))
+    ranks, landed = list(range(blocks)), T.alloc_cluster_barrier(blocks)
     own[0], own[1] = peak[0], total[0]
     for rank in ranks:
-        T.copy_cluster(own, parts[T.block_rank_in_cluster(), :], dst_block=rank)
-    T.cluster_sync()
+        T.copy_cluster(own, parts[T.block_rank_in_cluster(), :], dst_block=rank, remote_barrier=landed)
+    T.mbarrier_wait_parity(landed, 0)
+    T.cluster_arrive_relaxed()  # nothing more will reach this block. The caller waits, before it ends
     peak[0] = max(parts[rank, 0] for rank in ranks)
     total[0] = sum(parts[rank, 1] * T.exp(parts[rank, 0] - peak[0]) for rank in ranks)
 
@@ -87,6 +88,8 @@ def staged_softmax(rows, cols, dtype="bfloat16", threads=512, blocks=1):
                     at = tile * block_cols + j
                     if at >= early and at < early + cols:
                         flat_y[start + at] = T.exp(held[at] - peak[0]) * (1 / total[0])
+            if blocks > 1:
+                T.cluster_wait()
 
     return staged_softmax
 

@@ -18,7 +18,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Role, Stmt, Store
 from tilewright.ir.tiles import ClusterSum
 from tilewright.ir.traverse import branch, contains, effects, find, map_blocks, transform, walk
-from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteArrive, RemoteLoad, RemoteMove
+from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteArrive, RemoteLoad, RemoteMove, RemoteSend
 from tilewright.nvidia.mbarrier import MbarrierWait
 from tilewright.nvidia.moves import VectorMove
 from tilewright.nvidia.sync import ThreadExit
@@ -71,10 +71,9 @@ def join_cluster(kernel: Kernel, context: Context) -> Kernel:
     if not reaches_other_blocks(kernel.body):
         return kernel
     touched, at = effects(kernel), kernel.at
-    passes_data = contains(kernel.body, RemoteMove) or any(
-        buffer.scope is Scope.GLOBAL for buffer in touched.reads & touched.writes
-    )
-
+    through_tensors = any(buffer.scope is Scope.GLOBAL for buffer in touched.reads & touched.writes)
+    needs_no_fence = context.has("async_store") and _only_sends(kernel.body)
+    passes_data = through_tensors or (contains(kernel.body, RemoteMove) and not needs_no_fence)
     signalled = {arrival.barrier.buffer for arrival in find(kernel.body, RemoteArrive) if passes_data}
 
     def scoped(stmt: Stmt) -> Stmt | None:
@@ -91,6 +90,13 @@ def join_cluster(kernel: Kernel, context: Context) -> Kernel:
     if not reaches_other_blocks(transform(body, lambda s: () if isinstance(s, RemoteLoad) else None)):
         return replace(kernel, body=body)  # a load has already waited for what it reads
     return replace(kernel, body=(ClusterArrive(relaxed=True, at=at), ClusterWait(at=at), *body))
+
+
+def _only_sends(body: Block) -> bool:
+    """Whether one mbarrier orders all that the blocks pass each other, and each piece brings its own arrival."""
+    sends, remote = find(body, RemoteSend), [stmt for stmt in walk(body) if isinstance(stmt, RemoteMove | RemoteArrive)]
+    has_one_barrier = [buffer.static_shape for buffer in {send.barrier.buffer for send in sends}] == [(1,)]
+    return has_one_barrier and sends == remote and all(arrival.relaxed for arrival in find(body, ClusterArrive))
 
 
 def strengthen_arrivals(kernel: Kernel, context: Context) -> Kernel:
