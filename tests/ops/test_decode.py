@@ -7,7 +7,7 @@ import torch
 
 from tests.ops.test_attention import reference
 from tests.support.against_torch import TOLERANCES, assert_near, random
-from tests.support.modes import AS_WRITTEN, ON_GPU, every_mode, modes
+from tests.support.modes import AS_WRITTEN, ON_GPU, every_mode, modes, on_hopper
 from tilewright import TilewrightError, ops
 from tilewright.ops import _launch, _tiles
 from tilewright.ops.programs.attention_decode import DecodeProblem, attention_decode
@@ -54,6 +54,31 @@ def test_each_of_several_tokens_sees_no_later_one(device, tokens, heads, page, m
 @every_mode
 def test_an_fp8_cache(device):
     check(device, [70, 5], 16, 2, dim=64, dtype=torch.bfloat16, cache=torch.float8_e4m3fn, k_scale=0.7, v_scale=3.0)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dim": 128, "heads": (8, 1), "lengths": [1100, 0, 129]},
+        {"dim": 192, "heads": (6, 2), "tokens": 7, "page": 24, "cache": torch.float8_e5m2, "softcap": 2.0},
+        {"dim": 256, "heads": (9, 1), "page": 1, "dtype": torch.bfloat16, "scale": 0.3},
+    ],
+    ids=lambda options: str(options["dim"]),
+)
+def test_few_queries_of_an_fp8_cache(device, options, monkeypatch):
+    monkeypatch.setattr(_tiles, "EXACT_SIZES", int(options["dim"] != 128))
+    check(device, **{"lengths": [70, 5], "page": 16, "cache": torch.float8_e4m3fn} | options)
+
+
+@on_hopper
+@pytest.mark.parametrize(("size", "first"), [(1e20, 0), (1e-20, 4), (0, 0), (1, 1)])
+def test_an_fp8_cache_takes_queries_of_any_size_and_starts_anywhere(device, size, first):
+    q = (random(device, torch.bfloat16, 1, 2, 64).float() * size).bfloat16()
+    k = random(device, torch.float8_e4m3fn, 1, 1, 40, 80)[..., first : first + 64]
+    got = ops.attention_decode(q, k, k, k_scale=1 / (size or 1))
+    keys = k[0].cpu().double()
+    assert_near(got[0], reference(q[0, :, None].cpu().double(), keys / (size or 1), keys)[:, 0], 2e-2)
 
 
 @every_mode

@@ -41,7 +41,8 @@ def attention_decode():
     yield ops.attention_decode(tensor(1, 8, 128, grad=False), *[tensor(1, 2, 4096, 128, grad=False)] * 2)
     lengths, table = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 32, dtype=torch.int32)
     pages = tensor(64, 2, 16, 128, dtype=FP8, grad=False)
-    yield ops.attention_decode(tensor(2, 4, 16, 128, grad=False), pages, pages, lengths, page_table=table)
+    for tokens in (1, 8):
+        yield ops.attention_decode(tensor(2, tokens, 16, 128, grad=False), pages, pages, lengths, page_table=table)
     q, latent = tensor(2, 128, 576, grad=False), tensor(64, 1, 64, 576, grad=False)
     yield ops.attention_decode(q, latent, None, lengths, page_table=table, v_dim=512)
 

@@ -114,6 +114,11 @@ def setting(read: Callable[[], _Value]) -> _Value:
     return value
 
 
+def starts_on_word(array: Any) -> bool:
+    """Whether its address is a multiple of four, which every replay tests."""
+    return _unrecorded(arrays.describe, (array,)).address % 4 == 0
+
+
 def forget() -> None:
     """For those who change what a function reads in some other way, as a test does."""
     _sites.clear()

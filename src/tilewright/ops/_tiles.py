@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tilewright.cuda import driver
 from tilewright.cuda.architecture import architecture
 from tilewright.ops._arrays import Array, gpu_of
+from tilewright.ops.programs.fp8_decode import SLAB
 from tilewright.ops.programs.grid import LARGEST_SIDE
 from tilewright.ops.programs.staged_rows import tiles_over
 from tilewright.runtime import targets
@@ -165,12 +166,25 @@ def attention_decode(
     else:
         block_m, block_n = min(max(power_of_two(rows), 16), 64 if dim <= 128 else 32), 32 if dim <= 128 else 16
         stages, threads = 2, 2 * block_m
-    tiles = sequences * -(-rows // block_m)
-    splits = min(power_of_two(-(-card.sm_count // tiles)), power_of_two(capacity // 512))
-    if uneven:  # more even out the work, as long as their results are small beside the keys that they read
-        blocks = (8 if converts else 4) * card.sm_count
-        splits = max(splits, power_of_two(min(blocks // tiles, capacity // max(32 * rows, 512))))
-    return {"splits": min(splits, 64), **_attention_shape(block_m, block_n, stages, threads)}
+    splits = _splits(card, sequences * -(-rows // block_m), rows, capacity, uneven * (8 if converts else 4))
+    return {"splits": splits, **_attention_shape(block_m, block_n, stages, threads)}
+
+
+@lru_cache(1024)
+def fp8_decode(card: Card, sequences: int, rows: int, capacity: int, dim: int, uneven: bool) -> Shape | None:
+    """None where `attention_decode` is for the cache."""
+    if not card.hopper or dim % SLAB or rows > 32:
+        return None
+    block_m, block_n = max(power_of_two(rows), 8), 128 if dim <= 128 else 64
+    splits = _splits(card, sequences, rows, capacity, uneven * 4)
+    return {"splits": splits, **_attention_shape(block_m, block_n, 3, 128)}
+
+
+def _splits(card: Card, tiles: int, rows: int, capacity: int, tiles_per_sm: int) -> int:
+    """Enough to fill the card. More even out the work, as long as their results are small beside the keys they read."""
+    filling = min(power_of_two(-(-card.sm_count // tiles)), power_of_two(capacity // 512))
+    evening = power_of_two(min(tiles_per_sm * card.sm_count // tiles, capacity // max(32 * rows, 512)))
+    return min(max(filling, evening), 64)
 
 
 def staged_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from tilewright.diagnostics import ArgumentError
-from tilewright.kernel.replay import replayed
+from tilewright.kernel.replay import replayed, starts_on_word
 from tilewright.ops import _tiles
 from tilewright.ops._arrays import (
     Array,
@@ -24,6 +24,7 @@ from tilewright.ops.programs.attention_backward import attention_backward as att
 from tilewright.ops.programs.attention_decode import DecodeProblem
 from tilewright.ops.programs.attention_decode import attention_decode as attention_decode_program
 from tilewright.ops.programs.attention_problem import AttentionProblem
+from tilewright.ops.programs.fp8_decode import fp8_decode
 from tilewright.ops.programs.grid import LARGEST_SIDE
 
 
@@ -121,8 +122,11 @@ def attention_decode(
     k, v = _cache(k), None if v is None else _cache(v)
     paged, has_lengths = table is not None, lengths is not None
     width, rows = table.shape[1] if paged else 1, tokens * heads // kv_heads
-    sizes = (batch * kv_heads, rows, width * page_size, dim, v_dim or dim)
-    tiles = _tiles.attention_decode(_tiles.card_of(q), *sizes, has_lengths, dtype_of(k) != dtype_of(q))
+    card, sizes, converts = _tiles.card_of(q), (batch * kv_heads, rows, width * page_size, dim), k.dtype != q.dtype
+    in_words = converts and v is not None and _is_in_words(k) and _is_in_words(v)
+    tiles = _tiles.fp8_decode(card, *sizes, has_lengths) if in_words else None
+    program = fp8_decode if tiles else attention_decode_program
+    tiles = tiles or _tiles.attention_decode(card, *sizes, v_dim or dim, has_lengths, converts)
     flat_grid = max(batch, kv_heads * tiles["splits"]) > LARGEST_SIDE
     kind = (
         tokens,
@@ -142,7 +146,7 @@ def attention_decode(
     problem = DecodeProblem(*kind, batch, pages, page_size, width, *strides)
     family = DecodeProblem(*kind, page_size=page_size if paged else None)
     is_exact = _tiles.exact_or_dynamic(family, problem)[0] is not None
-    kernel = kernel_of(attention_decode_program, problem if is_exact else family, **tiles)
+    kernel = kernel_of(program, problem if is_exact else family, **tiles)
     kernel(contiguous(q), k, v, out, contiguous(lengths), contiguous(table), k_scale, v_scale)
     return out
 
@@ -150,3 +154,7 @@ def attention_decode(
 def _cache(cache: Array) -> Array:
     """It is read in place, as long as each head's elements lie side by side."""
     return stridable(cache) if element_strides(cache)[3] == 1 else contiguous(cache)
+
+
+def _is_in_words(cache: Array) -> bool:
+    return starts_on_word(cache) and not any(stride % 4 for stride in element_strides(cache)[:3])

@@ -57,6 +57,14 @@ class DecodeProblem:
     def value_dim(self):
         return self.latent_dim or self.dim
 
+    @property
+    def score_scale(self):
+        return self.scale or self.dim**-0.5
+
+    def length(self, lengths, entry):
+        capacity = self.table_width * self.page_size if self.paged else self.page_size
+        return T.max(T.min(lengths[entry], capacity), 0) if self.has_lengths else capacity
+
     def cache(self, strides):
         return T.StridedTensor((self.pages, self.kv_heads, self.page_size, self.dim), (*strides, 1), self.cache_dtype)
 
@@ -65,35 +73,54 @@ class DecodeProblem:
         return entry, row // self.group, kv * self.group + row % self.group, column
 
 
-@tilewright.jit(pass_configs=FAST_MATH)
-def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=128):
-    """A tile of keys is loaded in pieces that each lie in one page.
+class Tiles:
+    """A tile of keys, from `key` on, is loaded in pieces that each lie in one page.
 
     A weight of zero would not hide a NaN, so nothing past a sequence's length may be loaded. Hence a piece that would
     overhang moves back until it ends where the sequence does. It then begins with keys seen before, or with the zeros
     of negative rows, and those are masked.
     """
+
+    def __init__(self, problem, size):
+        self.p, self.size = problem, size
+        self.piece = math.gcd(problem.page_size, size) if problem.paged else size
+
+    def overhang(self, key, i, length):
+        """Of the piece that holds the tile's row `i`."""
+        return T.max(key + i // self.piece * self.piece + self.piece - length, 0)
+
+    @T.macro
+    def load(self, cache, tile, table, entry, kv, key, length):
+        p, piece = self.p, self.piece
+        for i, j in T.Parallel(*tile.shape):
+            start = key + i // piece * piece
+            page, row = (table[entry, start // p.page_size], start % p.page_size) if p.paged else (entry, start)
+            tile[i, j] = cache[page, kv, row - self.overhang(key, i, length) + i % piece, j]
+
+    def hides_any(self, key, length):
+        return key + self.size + self.p.tokens - 1 > length
+
+    def is_seen(self, query, key, i, length):
+        back, later = self.overhang(key, i, length), self.p.tokens - 1 - query // self.p.group
+        is_new = i % self.piece >= back
+        return is_new if self.p.tokens == 1 else T.And(is_new, key + i - back < length - later)
+
+
+@tilewright.jit(pass_configs=FAST_MATH)
+def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=128):
     p = problem.symbolic()
     dim, value_dim, dtype = p.dim, p.value_dim, p.dtype
-    piece = math.gcd(p.page_size, block_n) if p.paged else block_n
+    tiles = Tiles(p, block_n)
     v_dtype = dtype if p.cache_dtype == dtype or p.latent_dim else "float16"  # which fp8 reaches in one instruction
     row_tiles = -(-p.rows // block_m)
     grid = Grid(row_tiles, splits * p.kv_heads, p.batch, flat=p.flat_grid)
-    score_scale = p.scale or dim**-0.5
     # A latent value is too wide for one warp's registers, so warps divide its columns, and all need all the weights.
     policy = T.GemmWarpPolicy.FullCol if value_dim > 256 else BY_ROWS
-
-    def overhang(key, i, length):
-        """Of the piece that holds row `i` of the tile from `key` on."""
-        return T.max(key + i // piece * piece + piece - length, 0)
 
     @T.macro
     def load(cache, tile, table, entry, kv, key, length):
         stored = tile if p.cache_dtype == dtype else T.alloc_shared(tile.shape, p.cache_dtype)
-        for i, j in T.Parallel(block_n, dim):
-            start = key + i // piece * piece
-            page, row = (table[entry, start // p.page_size], start % p.page_size) if p.paged else (entry, start)
-            stored[i, j] = cache[page, kv, row - overhang(key, i, length) + i % piece, j]
+        tiles.load(cache, stored, table, entry, kv, key, length)
         if stored is not tile:
             held = T.alloc_fragment(tile.shape, p.cache_dtype)
             T.copy(stored, held)
@@ -126,9 +153,8 @@ def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=
             total = T.alloc_fragment((block_m,), "float32")
 
             row, kv, split = bx * block_m, by % p.kv_heads, by // p.kv_heads
-            capacity = p.table_width * p.page_size if p.paged else p.page_size
-            length = T.max(T.min(lengths[b], capacity), 0) if p.has_lengths else capacity
-            scale = (p.softcap or k_scale * score_scale) * LOG2_E
+            length = p.length(lengths, b)
+            scale = (p.softcap or k_scale * p.score_scale) * LOG2_E
 
             if p.tokens == 1:
                 T.copy(Q[b, 0, kv * p.group + row, 0], q)
@@ -144,12 +170,11 @@ def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=
                 T.gemm(q, k, scores, transpose_B=True, policy=policy, clear_accum=True)
                 if p.softcap:
                     for i, j in T.Parallel(block_m, block_n):
-                        scores[i, j] = T.tanh(scores[i, j] * (k_scale * (score_scale / p.softcap)))
-                if key + block_n + p.tokens - 1 > length:
+                        scores[i, j] = T.tanh(scores[i, j] * (k_scale * (p.score_scale / p.softcap)))
+                if tiles.hides_any(key, length):
                     for i, j in T.Parallel(block_m, block_n):
-                        back, later = overhang(key, j, length), p.tokens - 1 - (row + i) // p.group
-                        seen = j % piece >= back and (p.tokens == 1 or key + j - back < length - later)
-                        scores[i, j] = T.if_then_else(seen, scores[i, j], -T.infinity("float32"))
+                        is_seen = tiles.is_seen(row + i, key, j, length)
+                        scores[i, j] = T.if_then_else(is_seen, scores[i, j], -T.infinity("float32"))
                 online_softmax(scores, weights, acc, peak, total, scale, shares_rows=policy is not BY_ROWS)
                 if not p.latent_dim:
                     load(V, v, table, b, kv, key, length)

@@ -150,7 +150,8 @@ class Pairs(Value):
         elif high == (low.word, low.position + 8):
             pair = words.convert(cast(low.shifted(0), UINT16), source, FLOAT16)
         else:
-            both = words.permute(low.shifted(0), high.shifted(0), 0, 4, 0, 4)
+            low, high = (f if f.position % 8 is ZERO else Field(f.shifted(0), ZERO) for f in (low, high))
+            both = words.permute(low.word, high.word, low.position // 8, 4 + high.position // 8, 0, 4)
             pair = words.convert(cast(both, UINT16), source, FLOAT16)
         if dtype is FLOAT16:
             return pair
