@@ -126,14 +126,19 @@ def compare_gradients(device, batch, **sizes):
     return lambda: training_step(stock, tokens), lambda: training_step(ours, tokens)
 
 
+def take_turns(steps, what, backend, turns):
+    """A host's speed changes within a second, so the sides take short turns, and each turn gives a ratio."""
+    options = {"_n_warmup": 1, "_n_repeat": 3, "backend": backend, "return_mode": "median"}
+    times = [[do_bench(step, **options) for step in steps] for _ in range(turns)]
+    stock, ours = map(statistics.median, zip(*times))
+    ratio = statistics.median(theirs / own for theirs, own in times)
+    print(f"{what} {ours:.1f} ms, and {stock:.1f} ms in stock PyTorch: {ratio:.2f} times its speed")
+
+
 def race(steps):
     """A slow host may not keep the GPU busy, so the kernels' own time is given too."""
-    for what, backend, turns in (("a step takes", "event", 3), ("its kernels take", "cupti", 1)):
-        options = {"_n_warmup": 5, "_n_repeat": 3, "backend": backend, "return_mode": "median"}
-        stock, ours = map(
-            statistics.median, zip(*([do_bench(step, **options) for step in steps] for _ in range(turns)))
-        )
-        print(f"{what} {ours:.1f} ms, and {stock:.1f} ms in stock PyTorch: {stock / ours:.2f} times its speed")
+    take_turns(steps, "a step takes", "event", turns=11)
+    take_turns(steps, "its kernels take", "cupti", turns=1)
 
 
 if __name__ == "__main__":
