@@ -5,9 +5,9 @@ For a plan with one launch of `add(p0, p1, n0)` the statements are
     g0 = ((n0 + 255) // 256)
     if g0 > 0:
         if g0 > 2147483647: too_large_0((g0,))
-        memory, config, pointers = frames.launch_0
+        memory, arguments = frames.launch_0
         pack_0(memory, 0, p0, p1, n0, g0, shape_0, stream)
-        if launch(config, function_0, pointers, None): retry(config, function_0, pointers)
+        if launch(*arguments): retry(arguments)
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import math
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from ctypes import addressof, c_void_p
+from ctypes import addressof, byref, c_void_p
 from typing import Any
 
 from tilewright.cuda import driver
@@ -32,15 +32,14 @@ from tilewright.runtime.generated import define, indent
 from tilewright.runtime.plan import Launch, MapArgument, Plan, Signature, Step
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
+LAUNCH = "if launch(*arguments): retry(arguments)"
 _MAPS_KEPT = 1024
 _CODES = {"bool": "?", "float32": "f", "float64": "d", "int8": "b", "int16": "h", "int32": "i", "int64": "q"}
 _CODES |= {"int4": "b"}
 _UNSIGNED_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
-
-def _by_value(address: int) -> Any:
-    """An argument that ctypes passes on with no conversion."""
-    return c_void_p.from_param(address)
+Arguments = tuple[Any, ...]
+"""Those of cuLaunchKernelEx, in forms that ctypes passes on with no conversion. They keep their memory alive."""
 
 
 def _position(at: tuple[str, int] | None) -> Position | None:
@@ -83,8 +82,8 @@ class _Site:
             self.function.blocks_per_sm(self.step["threads"], self.step["shared_bytes"]) * self.function.device.sm_count
         )
 
-    def frame(self) -> tuple[memoryview, Any, Any]:
-        """New memory to pack into, and the two pointers into it that the driver takes."""
+    def frame(self) -> tuple[memoryview, Arguments]:
+        """New memory to pack into, and the arguments that launch from it."""
         table_offset = self._config_offset + ctypes.sizeof(driver.LaunchConfig)
         storage = (ctypes.c_ubyte * (table_offset + 8 * len(self._codes) + 64))()
         skipped = -addressof(storage) % 64
@@ -93,7 +92,8 @@ class _Site:
         for number, code in enumerate(self._codes):
             offset = struct.calcsize("@" + "".join(self._codes[: number + 1])) - struct.calcsize(code)
             struct.pack_into("@Q", memory, table_offset + 8 * number, start + offset)
-        return memory, _by_value(start + self._config_offset), _by_value(start + table_offset) if self._codes else None
+        config, table = (byref(storage, skipped + offset) for offset in (self._config_offset, table_offset))
+        return memory, (config, c_void_p.from_param(self.function.handle), table if self._codes else None, None)
 
     def too_large(self, grid: tuple[int, ...]) -> None:
         name, at = self.step["function"], _position(self.step["at"])
@@ -186,35 +186,32 @@ class Launcher:
         with self.device.current():
             self.issue(stream, *(values[symbol] for symbol in self.symbols))
 
-    def record(self, stream: int, values: dict[str, Any]) -> list[tuple[Any, ...]]:
-        """The launches of a call, not issued: `(config, function, pointers, memory)`, in frames that never change.
+    def record(self, stream: int, values: dict[str, Any]) -> list[Arguments]:
+        """The launches of a call, not issued, in frames that never change.
 
         They are those for a stream that is not being captured.
         """
-        recorded: list[tuple[Any, ...]] = []
+        recorded: list[Arguments] = []
         self._recorder(recorded, stream, *(values[symbol] for symbol in self.symbols))
         return recorded
 
     @functools.cached_property
     def _recorder(self) -> Callable[..., None]:
         def keep(number: int, pack: str) -> list[str]:
-            frame = f"memory, config, pointers = sites[{number}].frame()"
-            return [frame, pack, f"recorded.append((config, function_{number}, pointers, memory))"]
+            return [f"memory, arguments = sites[{number}].frame()", pack, "recorded.append(arguments)"]
 
         lines, header = self._plan_lines(keep), ", ".join(("recorded", "stream", *self.symbols))
         return define("record", header, lines, self.namespace | {"sites": self.sites, "in_graph": False})
 
-    def _retry(self, config: Any, function: Any, pointers: Any) -> None:
+    def _retry(self, arguments: Arguments) -> None:
         """A launch fails, with no effect, in a thread whose context is another device's or none."""
         with self.device.current():
-            status = self.namespace["launch"](config, function, pointers, None)
+            status = self.namespace["launch"](*arguments)
         driver.check(status, f"the launch of {self.signature['name']}")
 
     @staticmethod
     def _issuing(number: int, pack: str) -> list[str]:
-        arguments = f"config, function_{number}, pointers"
-        frame = f"memory, config, pointers = frames.launch_{number}"
-        return [frame, pack, f"if launch({arguments}, None): retry({arguments})"]
+        return [f"memory, arguments = frames.launch_{number}", pack, LAUNCH]
 
     def _plan_lines(self, issue: Callable[[int, str], list[str]]) -> list[str]:
         steps, count = self.plan["steps"], len(self.plan["counter_bytes"])
@@ -251,7 +248,6 @@ class Launcher:
         if any(isinstance(extent, int) and extent <= 0 for extent in extents):
             return []
         self.namespace |= {
-            f"function_{number}": _by_value(site.function.handle),
             f"pack_{number}": site.pack,
             f"shape_{number}": site.shape,
             f"too_large_{number}": site.too_large,

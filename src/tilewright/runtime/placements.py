@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tilewright.runtime.generated import indent, tuple_text
-from tilewright.runtime.launcher import Launcher
+from tilewright.runtime.launcher import LAUNCH, Launcher
 from tilewright.runtime.lookalikes import Lookalikes
 
 KEPT = 4096
@@ -61,8 +61,8 @@ class Placements:
         found = f"(packed := launches.get(key := {tuple_text(['stream', *made]) if made else 'stream'}))"
         return [
             f"if {found}{' and not in_graph' * launcher.minds_graphs}:",
-            "    for config, function, pointers, memory in packed:",
-            "        if launch(config, function, pointers, None): retry(config, function, pointers)",
+            "    for arguments in packed:",
+            f"        {LAUNCH}",
             "else:",
             *indent((*launcher.lines, note)),
         ]

@@ -15,7 +15,7 @@ from tilewright.runtime.contract import measures
 from tilewright.runtime.formulas import python
 from tilewright.runtime.frameworks import Framework, Torch
 from tilewright.runtime.generated import define, indent, tuple_text
-from tilewright.runtime.launcher import Launcher
+from tilewright.runtime.launcher import LAUNCH, Launcher
 from tilewright.runtime.lookalikes import Lookalikes
 from tilewright.runtime.placements import Placements
 from tilewright.runtime.plan import Formula, Signature
@@ -24,7 +24,8 @@ from tilewright.runtime.storage import storage_dtypes, storage_layout
 Entry = Callable[..., Any]
 """Takes a call's arguments, and optionally the function that is to get any call which it has no quick way to make."""
 
-setting = getattr(os.environ, "_data", os.environb).get
+_settings = getattr(os.environ, "_data", os.environb)
+setting = _settings.get
 """Reads a variable of the environment, in bytes. `os.environ.get` would cost a tenth of a launch."""
 _STREAMS_KEPT = 64
 
@@ -32,7 +33,7 @@ _STREAMS_KEPT = 64
 def torch_namespace(torch: Any, ordinal: int) -> dict[str, Any]:
     """What a generated function needs to serve PyTorch on one device."""
     return {
-        "setting": setting,
+        "settings": _settings,
         "current_stream": torch_names.current_stream(torch),
         "empty": torch_names.allocator(torch, ordinal),
         "note_writes": torch_names.note_writes(torch),
@@ -42,7 +43,8 @@ def torch_namespace(torch: Any, ordinal: int) -> dict[str, Any]:
 
 
 def same_arch() -> str:
-    return f"setting(b'TILEWRIGHT_ARCH') == {setting(b'TILEWRIGHT_ARCH')!r}"
+    value = _settings.get(name := b"TILEWRIGHT_ARCH")
+    return f"{name!r} not in settings" if value is None else f"settings.get({name!r}) == {value!r}"
 
 
 def tested(reads: list[str], tests: list[str], otherwise: str) -> list[str]:
@@ -202,8 +204,8 @@ def bound_entry(
         "key = stream = current_stream()",
         *["if (key := identity(stream)) is None: return plainly()"] * bool(launcher.counters),
         *["if stream and is_capturing(stream): return plainly()"] * (launcher.minds_graphs and not launcher.counters),
-        "for config, function, pointers, memory in known(key) or record(key, stream):",
-        "    if launch(config, function, pointers, None): retry(config, function, pointers)",
+        "for arguments in known(key) or record(key, stream):",
+        f"    {LAUNCH}",
         *["note_writes(written)"] * bool(written),
         "return result",
     ]
