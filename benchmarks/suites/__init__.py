@@ -6,6 +6,7 @@ SUITES = {
     "gemm": gemm.shapes,
     "fp8": gemm.fp8,
     "gemm-four-stages": gemm.four_stages,
+    "gemm-small-grids": gemm.small_grids,
     "gemm-odd-rows": gemm.odd_rows,
     "gemm-sweep": gemm.sweep,
     "attention": attention.forward,

@@ -89,6 +89,17 @@ def four_stages():
     return [FourStages(1024, 1024, 1024)]
 
 
+class SmallGrid(Gemm):
+    """With tiles that leave half the card idle, so that the compiler has to share K out."""
+
+    def tile_shapes(self, library):
+        return [dict(zip(FIELDS, (min(self.m, 128), side, 64, 4, 128))) for side in (64, 128)]
+
+
+def small_grids():
+    return [SmallGrid(64, 2048, 7168), SmallGrid(128, 1024, 8192), SmallGrid(512, 512, 16384)]
+
+
 def odd_rows():
     return [Gemm(4096, 4096, 333)]
 

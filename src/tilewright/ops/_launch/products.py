@@ -45,11 +45,13 @@ def matmul(
         (a, transpose_a), (b, transpose_b) = _stored(a), _stored(b)
         tiles = _tiles.matmul(card, m, n, size, DTYPES[out_dtype].bytes, fast)
         options = (dtype, out_dtype, transpose_a, transpose_b, scale is not None, optional_dtype(bias), activation)
+        # K is shared out, or not, alike for exact and dynamic sizes, so that the bits do not depend on earlier calls.
+        row_tiles = None if transpose_a else _tiles.few_row_tiles(card, m, n, tiles)
+        tiles = tiles | {"row_tiles": row_tiles, "keeps_k_whole": not row_tiles}
         # The size that follows the number of tokens is the one that A is stored by.
         if transpose_a:
             (k,) = _tiles.exact_or_dynamic((gemm, m, n, options), k)
         else:
-            tiles = tiles | {"row_tiles": _tiles.few_row_tiles(card, m, n, tiles)}
             (m,) = _tiles.exact_or_dynamic((gemm, n, k, options), m)
         kernel_of(gemm, m, n, k, *options, **tiles)(a, b, as_rows(out), scale, contiguous(bias))
     return out

@@ -44,6 +44,7 @@ def gemm(
     method="direct",
     flat_grid=False,
     row_tiles=None,
+    keeps_k_whole=False,
 ):
     """C = activation(scale * op(A) @ op(B) + bias). `m` or `k` may be None. Pass None for an unused scale or bias.
 
@@ -51,7 +52,7 @@ def gemm(
     The others sum each tile of K by itself and add that to the total in float32: "promoted" with one product, and for
     float32 "pieces" with six in bfloat16, or "scalars" without tensor cores.
 
-    Only with `row_tiles`, the grid's height, may blocks share K out. So the bits do not depend on which sizes are None.
+    A small grid shares K out only if its size is known, which `row_tiles` can tell where `m` is None.
     """
     m = T.dynamic("m") if m is None else m
     k = T.dynamic("k") if k is None else k
@@ -69,7 +70,8 @@ def gemm(
         scale: T.Tensor((1,), "float32"),
         bias: T.Tensor((n,), bias_dtype or out_dtype),
     ):
-        T.annotate_pass_configs({tilewright.PassConfigKey.DISABLE_SPLIT_K: not row_tiles})
+        if keeps_k_whole:
+            T.annotate_pass_configs({tilewright.PassConfigKey.DISABLE_SPLIT_K: True})
         if activation and not in_pieces:  # fast math would flush the smallest pieces
             approximate_for(out_dtype)
         if in_pieces:
