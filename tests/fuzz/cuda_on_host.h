@@ -117,6 +117,13 @@ inline unsigned prmt_b32(unsigned a, unsigned b, unsigned selector) {
     return result;
 }
 
+inline int bfe_s32(unsigned word, unsigned start, unsigned bits) { return int(word << 32 - start - bits) >> 32 - bits; }
+
+inline int dp4a_s32_s32(unsigned a, unsigned b, int sum) {
+    for (int at = 0; at < 32; at += 8) sum += (signed char)(a >> at) * (signed char)(b >> at);
+    return sum;
+}
+
 inline unsigned lop3_b32(unsigned a, unsigned b, unsigned c, unsigned table) {
     unsigned result = 0;
     for (int row = 0; row < 8; ++row)

@@ -174,7 +174,8 @@ def test_extremes_ignore_a_nan(mode, half):
     [
         ((chained, "float16", "float16", "float16"), "mul.rn.f16x2", "cvt."),
         ((nibble_times_scale, "uint8", "bfloat16", "bfloat16"), "fma.rn.bf16x2", "cvt."),
-        ((scaled, "int8", "float32", "bfloat16"), "prmt.b32", "cvt.rn.f32.s32"),
+        ((scaled, "int8", "float32", "bfloat16"), "dp4a.s32.s32", "prmt.b32"),
+        ((scaled, "uint8", "float32", "bfloat16"), "prmt.b32", "cvt.rn.f32.s32"),
         ((converted, "float8_e4m3fn", "int8", "bfloat16"), "cvt.rn.f16x2.e4m3x2", "cvt.rn.bf16"),
         ((converted, "float16", "int8", "float8_e4m3fn"), "cvt.rn.satfinite.e4m3x2.f16x2", "f32"),
     ],

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from tilewright._records import Value
-from tilewright.ir.arithmetic import cast, index
-from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT32, DType, unsigned
+from tilewright.ir.arithmetic import apply, cast, index
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT16, UINT32, DType, unsigned
 from tilewright.ir.expr import Const, Expr, Intrinsic
 from tilewright.nvidia.base import Writer
 from tilewright.nvidia.machine import meaning, np
@@ -44,6 +44,19 @@ def permute(first: Expr, second: Expr, *chosen: Expr | int) -> Expr:
 def mask_and_flip(word: Expr, mask: Expr, flips: Expr) -> Expr:
     """`word & mask ^ flips`. Of that, ptxas would make an instruction for each constant."""
     return Intrinsic(Function("lop3.b32 0x6a", lambda a, b, c: a & b ^ c), (word, mask, flips), UINT32)
+
+
+def signed_byte(word: Expr, number: Expr) -> Expr:
+    """In the words that let a conversion pick the byte by itself."""
+    function = Function(
+        "bfe.s32", lambda word, start, _: np.asarray(word >> start).astype(np.int8).astype(np.int32)[()]
+    )
+    return Intrinsic(function, (word, cast(number * 8, UINT32), Const(8, UINT32)), INT32)
+
+
+def signed_byte_plus(word: Expr, number: Expr, term: int) -> Expr:
+    weights = apply("shl", Const(1, UINT32), cast(number * 8, UINT32))
+    return Intrinsic(Function("dp4a.s32.s32", _dot_of_bytes), (word, weights, Const(term, INT32)), INT32)
 
 
 def arithmetic(name: str, dtype: DType, *pairs: Expr) -> Expr:
@@ -94,3 +107,7 @@ def _permuted(first: Any, second: Any, selector: Any) -> Any:
     numbers = [np.asarray(selector >> np.uint32(4 * place) & np.uint32(7), np.uint64) for place in range(4)]
     chosen = [(both >> number * np.uint64(8) & np.uint64(255)).astype(np.uint32) for number in numbers]
     return sum((byte << np.uint32(8 * place) for place, byte in enumerate(chosen)), np.uint32(0))
+
+
+def _dot_of_bytes(first: Any, second: Any, term: Any) -> Any:
+    return (_split(first, INT8).astype(np.int32) * _split(second, INT8)).sum(-1, dtype=np.int32) + term

@@ -155,6 +155,8 @@ def single_of_integer(field: Field, integer: Integer) -> Expr:
     assert bias is not None
     unit = FLOAT32.to_bits(2.0**FLOAT32.mantissa_bits)
     if integer.bits in (8, 16) and field.position is not ZERO and field.position % integer.bits is ZERO:
+        if integer.bits == 8 and integer.is_signed and not integer.offset:
+            return _single_of_signed_byte(field)
         flips = sum(integer.flip << start for start in range(0, 32, integer.bits))
         byte = field.position // 8
         bits = words.permute(field.word ^ flips, Const(unit, UINT32), byte, 4 if integer.bits == 8 else byte + 1, 4, 7)
@@ -162,6 +164,16 @@ def single_of_integer(field: Field, integer: Integer) -> Expr:
         mask, flip = Const(2**integer.bits - 1, UINT32), Const(unit | integer.flip, UINT32)
         bits = words.mask_and_flip(field.shifted(0), mask, flip)
     return apply("ieee_sub", reinterpret(bits, FLOAT32), bias)
+
+
+def _single_of_signed_byte(field: Field) -> Expr:
+    """A word's bytes go three ways, so that no pipe is the limit and none needs its sign flipped."""
+    number, bias = field.position // 8, 1.5 * 2.0**FLOAT32.mantissa_bits
+    converted = cast(words.signed_byte(field.word, number), FLOAT32)
+    widened = cast(words.signed_byte_plus(field.word, number, 0), FLOAT32)
+    biased = reinterpret(words.signed_byte_plus(field.word, number, FLOAT32.to_bits(bias)), FLOAT32)
+    even = select(apply("eq", number, 0), converted, widened)
+    return select(apply("eq", number % 2, 0), even, apply("ieee_sub", biased, bias))
 
 
 def pair_of_small_floats(low: Field, high: Field, source: DType, dtype: DType) -> Expr:
