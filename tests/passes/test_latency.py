@@ -9,7 +9,7 @@ from tests.support.modes import every_mode
 from tests.support.remarks import lowered, made, planned
 from tilewright.ir.statements import For
 from tilewright.ir.traverse import find, kernels
-from tilewright.nvidia.moves import AsyncCopy, Prefetch, VectorMove
+from tilewright.nvidia.moves import AsyncCopy, AsyncWait, Prefetch, VectorMove
 from tilewright.nvidia.sync import Barrier
 
 
@@ -235,11 +235,11 @@ def test_large_blocks_keep_their_registers_few(threads, is_batched):
     assert all(loop.kind == "unrolled" for loop in find(launch.body, For)) == is_batched
 
 
-@pytest.mark.parametrize(("held", "bound"), [(8, 4), (128, 1)])
-def test_a_small_grid_leaves_registers_for_all_its_blocks_if_that_is_easy(held, bound):
+@pytest.mark.parametrize(("blocks", "held", "bound"), [(512, 8, 4), (512, 128, 1), (1024, 48, 8), (2048, 48, 0)])
+def test_a_small_grid_leaves_registers_for_all_its_blocks_if_that_is_easy(blocks, held, bound):
     @T.prim_func
-    def scaled(X: T.Tensor((512, 128 * held), "float32")):
-        with T.Kernel(512, threads=128) as bx:
+    def scaled(X: T.Tensor((blocks, 128 * held), "float32")):
+        with T.Kernel(blocks, threads=128) as bx:
             row = T.alloc_fragment((128 * held,), "float32")
             T.copy(X[bx, :], row)
             for i in T.Parallel(128 * held):
@@ -305,3 +305,41 @@ def test_a_row_may_be_scattered_to_one_place_twice(mode, numbers):
     a, b = numbers("float32", 16, 64), np.ones((16, 64), "f4")
     mode.run(tilewright.compile(chosen), a, np.arange(32, dtype="i4") % 5, b)
     np.testing.assert_array_equal(b, a * (np.arange(16) < 5)[:, None])
+
+
+@every_mode
+@pytest.mark.parametrize(("reuses", "waits"), [(False, 1), (True, 2)])
+def test_a_load_joins_the_one_before_it_unless_their_tile_is_one(mode, numbers, reuses, waits):
+    @T.prim_func
+    def subtract(A: T.Tensor((2048,), "float16"), B: T.Tensor((2048,), "float16"), C: T.Tensor((2048,), "float16")):
+        with T.Kernel(1, threads=128):
+            a, x, y = T.alloc_shared((2048,), "float16"), *(T.alloc_fragment((2048,), "float16") for _ in "xy")
+            b = a if reuses else T.alloc_shared((2048,), "float16")
+            T.copy(A, a)
+            T.copy(a, x)
+            T.copy(B, b)
+            T.copy(b, y)
+            for i in T.Parallel(2048):
+                C[i] = x[i] - y[i]
+
+    a, b, c = numbers("float16", 2048), np.arange(2048, dtype="f2") % 16, np.zeros(2048, "f2")
+    mode.run(kernel := tilewright.compile(subtract), a, b, c)
+    np.testing.assert_array_equal(c, a - b)
+    assert len(find(lowered(kernel).body, AsyncWait)) == waits
+
+
+@every_mode
+@pytest.mark.parametrize("start", [-5, 2**31 - 20])
+def test_a_mask_from_a_table_is_tested_in_32_bits(mode, start):
+    @T.prim_func
+    def masks(Start: T.Tensor((1,), "int32"), M: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            mask, first = T.alloc_fragment((64, 64), "float32"), Start[0]
+            for i, j in T.Parallel(64, 64):
+                mask[i, j] = T.if_then_else(i + 3 >= first + j, 1.0, 0.0) + T.if_then_else(first + j > i, 2.0, 0.0)
+            T.copy(mask, M)
+
+    mode.run(kernel := tilewright.compile(masks), np.array([start], "i4"), m := np.zeros((64, 64), "f4"))
+    rows, keys = np.arange(64)[:, None], (start + np.arange(64)).astype("i4")
+    np.testing.assert_array_equal(m, (rows + 3 >= keys) + 2 * (keys > rows))
+    assert "long long" not in kernel.get_kernel_source("sm_80")

@@ -180,6 +180,12 @@ class ExpressionWriter(Writer):
         a, b = test.args
         terms, constant = split(a - b)
         fixed = {atom: scale for atom, scale in terms.items() if self._is_unrolled(atom)}
+        # An int32 that differs from test to test stands alone, if that keeps the other side to 32 bits as well.
+        for atom, scale in () if fits(a - b, INT32) else terms.items():
+            is_lone = abs(scale) == 1 and fits(atom, INT32) and not self.unrolled.isdisjoint(atom.variables)
+            if is_lone and fits(rest := atom - (a - b) * scale, INT32):
+                a, b = (atom, rest) if scale == 1 else (rest, atom)
+                return f"({self.operand(a)} {SYMBOLS[test.name]} {self.operand(b)})"
         if fixed and fits(a - b, INT64):
             a = join(fixed, constant)
             b = linear(*((atom, -scale) for atom, scale in terms.items() if atom not in fixed))

@@ -23,12 +23,17 @@ from tilewright.ir.traverse import (
 from tilewright.nvidia.base import WARP
 from tilewright.nvidia.mbarrier import MbarrierInit, MbarrierInitFence
 from tilewright.nvidia.sync import Barrier, LaunchWait
-from tilewright.nvidia.tensor_core import Wgmma
+from tilewright.nvidia.tensor_core import Mma, Wgmma
 from tilewright.nvidia.tma import PrefetchMap
 from tilewright.nvidia.warp import Exchange, Shuffle
-from tilewright.passes.context import Context
+from tilewright.passes.context import Context, Tactic
 from tilewright.passes.rewriting import is_among
-from tilewright.passes.schedule.register_budget import BASE_REGISTERS, TYPICAL_SM_COUNT, registers_each
+from tilewright.passes.schedule.register_budget import (
+    BASE_REGISTERS,
+    TYPICAL_SM_COUNT,
+    blocks_by_memory,
+    registers_each,
+)
 
 
 def add_prologue(kernel: Kernel, context: Context) -> Kernel:
@@ -68,9 +73,21 @@ def free_registers(kernel: Kernel, context: Context) -> Kernel:
     is_small = 0 < blocks * kernel.threads <= 512 and kernel.read_early is None  # or it shares with other kernels
     # A cooperative grid must fit at once, and cards without `wgmma` may have far fewer multiprocessors.
     few = blocks == 1 and "wgmma" in context.arch.features if kernel.cooperative else is_alone or is_small
-    if not few or kernel.blocks_per_sm:
+    if kernel.blocks_per_sm:
         return kernel
     # Where the arrays fit with ease, loads in flight must not take the registers of a block that would then run later.
     arrays = sum(b.size_bytes for b in buffers_in(kernel.body) if b.scope is Scope.LOCAL and not b.base) // 4
+    if not few:
+        return _in_one_wave(kernel, blocks, arrays, context)
     all_fit = not is_alone and 2 * arrays + BASE_REGISTERS <= registers_each(blocks * kernel.threads)
     return replace(kernel, blocks_per_sm=blocks if all_fit else 1)
+
+
+def _in_one_wave(kernel: Kernel, blocks: int, arrays: int, context: Context) -> Kernel:
+    """Asks for all the blocks at once, where a few more registers would leave some for a second wave."""
+    threads, room = blocks * kernel.threads, min(blocks_by_memory(kernel.shared_bytes, context), 16)
+    is_near = 512 < threads <= 1024 and blocks <= room and registers_each(threads) // 2 < arrays <= 128
+    if not (is_near and context.has("wgmma") and context.allows(Tactic.OCCUPANCY)) or contains(kernel.body, Wgmma, Mma):
+        return kernel
+    context.used.add(Tactic.OCCUPANCY)
+    return replace(kernel, blocks_per_sm=blocks)

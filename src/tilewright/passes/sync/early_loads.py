@@ -1,7 +1,8 @@
 """Starts the tile loads and gathers that no ring took by `cp.async`, and waits for them only where they are needed.
 
 They then pass through no registers, and all of a run of them are in flight together. A small one also moves up past
-the MMAs before it, which hide its latency; a large one would keep its shared memory from other uses for longer.
+the MMAs before it, which hide its latency. A large one would keep its shared memory from other uses for longer, and
+moves only to join the load just before it.
 """
 
 from __future__ import annotations
@@ -60,6 +61,7 @@ def start_loads_early(kernel: Kernel, context: Context) -> Kernel:
                     if isinstance(above, Let) or not _commute(above, [stmt]):
                         break
                     place -= 1
+                place = place if is_small else _beside_last_started(stmt, ordered, started)
                 gains = not is_small or contains(ordered[place:], Gemm)
                 if gains and is_live_after(kernel.body, stmt, tile.root):
                     started.add(stmt := asynchronously(stmt.as_loop() if isinstance(stmt, Copy) else stmt))
@@ -71,6 +73,16 @@ def start_loads_early(kernel: Kernel, context: Context) -> Kernel:
         return _with_waits(ordered, started)
 
     return replace(kernel, body=tuple(visit(kernel.body)))
+
+
+def _beside_last_started(load: Stmt, block: list[Stmt], started: set[Stmt]) -> int:
+    """Its place at the end of a block, or before the loops that only fill fragments since another load."""
+    place = len(block)
+    while place and isinstance(above := block[place - 1], Copy | Parallel):
+        if any(buffer.scope is not Scope.FRAGMENT for buffer in effects(above).writes) or not _commute(above, [load]):
+            break
+        place -= 1
+    return place if place and block[place - 1] in started else len(block)
 
 
 def _with_waits(block: list[Stmt], started: set[Stmt]) -> Iterator[Stmt]:
