@@ -194,6 +194,16 @@ def staged_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:
     return {"threads": threads} if held_bytes + 1024 <= card.shared_bytes else None
 
 
+@lru_cache(1024)
+def odd_norm(card: Card, rows: int, cols: int) -> tuple[int, Shape] | None:
+    """The groups of blocks that fill the card once. None unless each block has rows enough to repay its start."""
+    if not card.hopper or not 3584 <= cols <= 8704:
+        return None
+    threads = round(cols / 1024) * 32  # about four vectors each
+    groups = card.sm_count * (512 // threads) // 8
+    return (groups, {"threads": threads}) if rows >= 8 * 8 * groups > 0 else None
+
+
 def clustered_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:
     """For a row that one block cannot hold. None without clusters, or if the largest cannot hold it either."""
     blocks, threads = 8, 256
