@@ -51,6 +51,22 @@ def test_each_of_several_tokens_sees_no_later_one(device, tokens, heads, page, m
     check(device, [129, 2, 192], page, tokens, heads, dtype=torch.bfloat16)
 
 
+@on_hopper
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_the_longest_sequences_may_go_first(device, is_exact, monkeypatch):
+    monkeypatch.setattr(_tiles, "EXACT_SIZES", int(is_exact))
+    monkeypatch.setattr(_tiles, "attention_decode", lambda *_: {"splits": 1, "by_length": True})
+    check(device, [5, 70, 0, 5, 33] * (1 if is_exact else 14), 16, heads=(2, 1))
+
+
+@plain_modes
+def test_lengths_outside_the_cache_each_get_a_place_in_the_order(device, monkeypatch):
+    monkeypatch.setattr(_tiles, "attention_decode", lambda *_: {"splits": 1, "by_length": True})
+    q, k = random(device, torch.float16, 4, 1, 32), random(device, torch.float16, 4, 1, 1, 32)
+    lengths = torch.tensor([-1, 1, -(2**31), 2**31 - 1], dtype=torch.int32, device=device)
+    assert torch.equal(ops.attention_decode(q, k, k, lengths), k[:, :, 0] * (lengths > 0)[:, None, None])
+
+
 @every_mode
 def test_an_fp8_cache(device):
     check(device, [70, 5], 16, 2, dim=64, dtype=torch.bfloat16, cache=torch.float8_e4m3fn, k_scale=0.7, v_scale=3.0)

@@ -43,6 +43,8 @@ def attention_decode():
     pages = tensor(64, 2, 16, 128, dtype=FP8, grad=False)
     for tokens in (1, 8):
         yield ops.attention_decode(tensor(2, tokens, 16, 128, grad=False), pages, pages, lengths, page_table=table)
+    cache = tensor(2, 6, 2048, 64, grad=False)
+    yield ops.attention_decode(tensor(2, 6, 64, grad=False), cache, cache, lengths)
     q, latent = tensor(2, 128, 576, grad=False), tensor(64, 1, 64, 576, grad=False)
     yield ops.attention_decode(q, latent, None, lengths, page_table=table, v_dim=512)
 

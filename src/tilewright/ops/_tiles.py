@@ -166,8 +166,11 @@ def attention_decode(
     else:
         block_m, block_n = min(max(power_of_two(rows), 16), 64 if dim <= 128 else 32), 32 if dim <= 128 else 16
         stages, threads = 2, 2 * block_m
-    splits = _splits(card, sequences * -(-rows // block_m), rows, capacity, uneven * (8 if converts else 4))
-    return {"splits": splits, **_attention_shape(block_m, block_n, stages, threads)}
+    tiles = sequences * -(-rows // block_m)
+    splits = _splits(card, tiles, rows, capacity, uneven * (8 if converts else 4))
+    # Where two blocks on each SM take two or three long tiles each, a long one that starts last leaves the rest idle.
+    has_tail = card.hopper and dim <= 128 and splits == 1 and capacity >= 2048 and 2 < tiles / card.sm_count <= 6
+    return {"splits": splits, **_attention_shape(block_m, block_n, stages, threads), "by_length": uneven and has_tail}
 
 
 @lru_cache(1024)

@@ -107,7 +107,8 @@ class Tiles:
 
 
 @tilewright.jit(pass_configs=FAST_MATH)
-def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=128):
+def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=128, by_length=False):
+    """With `by_length`, the longest sequences go first."""
     p = problem.symbolic()
     dim, value_dim, dtype = p.dim, p.value_dim, p.dtype
     tiles = Tiles(p, block_n)
@@ -140,9 +141,15 @@ def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=
         if splits > 1:
             parts = T.alloc_global((p.batch, p.kv_heads, splits, p.rows, value_dim), "float32")
             part_lse = T.alloc_global((p.batch, p.kv_heads, splits, p.rows), "float32")
+        if by_length:
+            order = T.alloc_global((p.batch,), "int32")
+            sort_by_length(p, lengths, table, order)
 
         with T.Kernel(*grid.extents, threads=threads) as block:
-            bx, by, b = grid.place(block)
+            if by_length:
+                T.pdl_sync()
+            bx, by, place = grid.place(block)
+            b = order[place] if by_length else place
             q = T.alloc_shared((block_m, dim), dtype)
             k = T.alloc_shared((block_n, dim), dtype)
             v = k[:, :value_dim] if p.latent_dim else T.alloc_shared((block_n, dim), v_dtype)
@@ -194,6 +201,25 @@ def attention_decode(problem, splits, block_m=64, block_n=64, stages=3, threads=
             merge(p, splits, parts, part_lse, Out)
 
     return attention_decode
+
+
+@T.macro
+def sort_by_length(p, lengths, table, order, width=64):
+    """A launch in which each sequence counts those that go before it. Meanwhile its page numbers come into L2."""
+    with T.Kernel(p.batch, threads=32) as own:
+        T.pdl_trigger()
+        before, place = T.alloc_fragment((width,), "int32"), T.alloc_fragment((1,), "int32")
+        if p.paged:
+            for i in T.Parallel(T.ceildiv(p.table_width, 8)):
+                T.prefetch_l2(table[own, i * 8])
+        T.clear(before)
+        for first in T.serial(0, p.batch, width):
+            for i in T.Parallel(width):
+                other = lengths[first + i]
+                is_before = T.if_then_else(first + i < own, other >= lengths[own], other > lengths[own])
+                before[i] += T.int32(T.And(first + i < p.batch, is_before))
+        T.reduce_sum(before, place, dim=0)
+        order[place[0]] = own
 
 
 @T.macro
