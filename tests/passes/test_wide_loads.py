@@ -200,3 +200,29 @@ def test_a_launch_of_one_thread_keeps_its_short_loops():
         return tilewright.compile(count).get_kernel_source("sm_80")
 
     assert "uint4" in counting_up(2) and "uint4" not in counting_up(1)
+
+
+@every_mode
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_walk_between_tiles_loads_ahead_only_what_it_leaves_alone(mode, numbers, in_place):
+    @T.prim_func
+    def sums(A: T.Tensor((16, 72), "float32"), B: T.Tensor((16, 72), "float32")):
+        with T.Kernel(1, threads=128):
+            a, total = T.alloc_shared((16, 72), "float32"), T.alloc_fragment((16,), "float32")
+            b = a if in_place else T.alloc_shared((16, 72), "float32")
+            T.copy(A, a)
+            T.copy(A, b)
+            T.clear(total)
+            for i in T.Parallel(16):
+                for j in T.serial(64):
+                    total[i] = T.max(total[i], a[i, j]) + 1
+                    b[i, j + 8] = total[i]
+            T.copy(b, B)
+
+    a, b = numbers("float32", 16, 72), np.zeros((16, 72), "f4")
+    want, total = a.copy(), 0
+    for j in range(64):
+        total = want[:, j + 8] = np.maximum(total, (want if in_place else a)[:, j]) + 1
+    mode.run(kernel := tilewright.compile(sums), a, b)
+    np.testing.assert_array_equal(b, want)
+    assert in_place or "a_lanes_7" in kernel.get_kernel_source("sm_80")

@@ -32,6 +32,7 @@ from tilewright.passes.lower.pointers import branch_on_alignment
 from tilewright.passes.lower.prologue import add_prologue, free_registers
 from tilewright.passes.lower.read_ahead import read_ahead
 from tilewright.passes.lower.register_choices import choose_registers
+from tilewright.passes.lower.serial_runs import vectorize_serial_loops
 from tilewright.passes.lower.sub_byte import unpack_sub_bytes
 from tilewright.passes.lower.unrolling import batch_loads, limit_unrolling
 from tilewright.passes.lower.vectorize import vectorize
@@ -172,6 +173,7 @@ _LOWER = (
     lower_addresses,
     chain_mmas,
     branch_on_alignment,
+    vectorize_serial_loops,
     vectorize,
     unpack_sub_bytes,
     lift_lane_tests,

@@ -32,7 +32,6 @@ from tilewright.ir.arithmetic import (
     apply,
     negate,
     nodes,
-    product,
     rewriter,
     substitute,
     with_args,
@@ -46,8 +45,6 @@ from tilewright.ir.traverse import (
     branch,
     effects,
     expressions,
-    find,
-    map_blocks,
     map_expressions,
     renew,
     substitute_in,
@@ -62,8 +59,6 @@ from tilewright.passes.lower.realignment import Realigner, needs_realigning
 from tilewright.passes.rewriting import repeat, temporary, written_out
 
 WIDEST = 32
-MOST_UNROLLED_STEPS = 512
-"""Statements of a serial loop, over all of its iterations."""
 _Move = Callable[..., Instruction]
 _STEERED = Obstacle(
     "the loop jumps, synchronises or makes a call that may have effects", "move that to a loop of its own"
@@ -102,9 +97,9 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
             _remark_on_scalars(stmt, (), _STEERED, context)
             return (scalar,)
         count, stmt = stmt.extent.value, replace(stmt, body=transform(stmt.body, _short_written_out))
-        width = _within_swizzles(stmt, width)
+        width = within_swizzles(stmt, width)
         lane = Var.below(stmt.var.name, width)
-        vectorizer = _Vectorizer(lane, stmt, realigner, context)
+        vectorizer = Vectorizer(lane, stmt, realigner, context)
 
         def vector(number: Expr) -> Block:
             return vectorizer.loop(substitute_in(stmt.body, {stmt.var: number * width + lane}))
@@ -112,20 +107,6 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
         result = repeat("part", count // width, vector, scalar.kind)  # type: ignore[arg-type]
         _remark_on_scalars(stmt, result, _ENTANGLED, context)
         return result if vectorizer.widened else (scalar,)
-
-    def in_runs(stmt: Stmt) -> Block | None:
-        """A serial loop that walks along memory. Its lanes stay in order, so it needs no promise."""
-        if not isinstance(stmt, For) or not context.options.vectorize or (width := _run_of(stmt)) < 2:
-            return None
-        lane = Var.below(stmt.var.name, width := _within_swizzles(stmt, width))
-        vectorizer = _Vectorizer(lane, stmt.body[0] if len(stmt.body) == 1 else stmt, None, context)
-
-        def vector(number: Expr) -> Block:
-            return vectorizer.loop(substitute_in(stmt.body, {stmt.var: number * width + lane}))
-
-        is_brief = stmt.kind == "unrolled" or stmt.extent.high * len(list(walk(stmt.body))) <= MOST_UNROLLED_STEPS
-        result = repeat("run", stmt.extent // width, vector, "unrolled" if is_brief else "serial")
-        return result if vectorizer.widened else None
 
     def single(stmt: Stmt) -> Block | None:
         """A store that stayed scalar can still be asynchronous, if its element is large enough."""
@@ -136,38 +117,8 @@ def vectorize(kernel: Kernel, context: Context) -> Kernel:
             return (replace(stmt, is_async=False),)
         return (AsyncCopy(_address(stmt.target), _address(source), source.dtype.bytes, valid, at=stmt.at),)
 
-    # A launch of one thread only sets something up, and stays as it was written.
-    body = kernel.body if kernel.threads * product(kernel.grid).high == 1 else _outside_vectors(kernel.body, in_runs)
-    body = transform(transform(body, rule), single)
+    body = transform(transform(kernel.body, rule), single)
     return replace(kernel, body=realigner.with_ends(body, kernel.read_early))
-
-
-def _outside_vectors(block: Block, rule: Callable[[Stmt], Block | None]) -> Block:
-    """Applies the rule to each loop, but for those that a vectorized loop around them will write out."""
-
-    def visit(stmt: Stmt) -> Block:
-        if isinstance(stmt, For) and stmt.kind == "vectorized" and all(map(is_short, find(stmt.body, For))):
-            return (stmt,)
-        return rule(stmt) or (map_blocks(stmt, lambda inner: _outside_vectors(inner, rule)),)
-
-    return tuple(new for stmt in block for new in visit(stmt))
-
-
-def _run_of(loop: For) -> int:
-    """How many iterations of a plain serial loop fill a vector of each tile or tensor that it walks along."""
-    if loop.kind not in ("serial", "unrolled") or loop.unroll or not isinstance(loop.extent, Const):
-        return 1
-    if not all(isinstance(s, Let | Store | If) for s in walk(loop.body)):
-        return 1
-    if any(store.is_async for store in find(loop.body, Store)):
-        return 1
-    lane, sizes = Var.below("lane", 2), []
-    for element in elements(loop.body, Scope.GLOBAL, Scope.SHARED):
-        if any(var.dtype is dtypes.POINTER for var in element.variables):
-            return 1  # only vectorized loops are given a test of the address
-        pair = substitute(element.args[0], {loop.var: Var.below("pair", loop.extent // 2) * 2 + lane})
-        sizes += [element.dtype.bits] * (lane not in (pair - lane).variables)
-    return gcd(loop.extent.value, 8 * VECTOR_BYTES // min(sizes)) if sizes and min(sizes) >= 8 else 1
 
 
 def _short_written_out(loop: Stmt) -> Block | None:
@@ -187,7 +138,7 @@ def _remark_on_scalars(loop: For, result: Block, obstacle: Obstacle, context: Co
             context.missed("vectors", f"{element.buffer.name} is moved an element at a time", obstacle, loop.at)
 
 
-def _within_swizzles(loop: For, width: int) -> int:
+def within_swizzles(loop: For, width: int) -> int:
     """A swizzled tile is contiguous for only 16 bytes at a time."""
 
     def is_contiguous(element: Element, lanes: int) -> bool:
@@ -248,7 +199,7 @@ def _reads(expr: Expr, path: tuple[Expr, ...]) -> Iterator[_Use]:
         yield _Use(expr, path)
 
 
-class _Vectorizer:
+class Vectorizer:
     def __init__(self, lane: Var, origin: Stmt, realigner: Realigner | None, context: Context) -> None:
         self._lane, self._width, self._at, self._context = lane, lane.high + 1, origin.at, context
         self._realigner, self.widened = realigner, False
@@ -260,10 +211,10 @@ class _Vectorizer:
         """Whether it can be computed before the loop."""
         inside = effects(*body)
         outside = inside.uses if but_for_lane else inside.uses - {self._lane}
-        return expr.variables <= outside and not any(self._is_written(buffer, body) for buffer in expr.buffers)
+        return expr.variables <= outside and not any(self.is_written(buffer, body) for buffer in expr.buffers)
 
     @staticmethod
-    def _is_written(buffer: Buffer, body: Block) -> bool:
+    def is_written(buffer: Buffer, body: Block) -> bool:
         stores = (stmt.target.buffer for stmt in walk(body) if isinstance(stmt, Store | Atomic))
         return any(_may_alias(buffer, other) for other in stores)
 
@@ -432,6 +383,7 @@ class _Vectorizer:
         after: list[Stmt] = []
         lanes: dict[Expr, Expr] = {}
         zero_unless: dict[Expr, set[Expr]] = {}
+        flushed: dict[Buffer, set[Expr]] = {}
         for element, group in _by_element(uses).items():
             start = self._start(element, body) if element.buffer.scope is not Scope.LOCAL else None
             size = self._chunk_bytes(start) if start else 0
@@ -449,6 +401,7 @@ class _Vectorizer:
                 if kind is None or not any(set(use.path) == set(fixed) for use in writes):
                     continue
                 after += branch(all_of(fixed), self._moves(kind, start, held.load(0), size))
+                flushed[held] = set(fixed)
                 if not group[0].writer or set(group[0].path) != set(fixed):
                     before += self._fetch(held.load(0), start, size, all_of(fixed))
             else:
@@ -466,7 +419,9 @@ class _Vectorizer:
                     return chosen if set(conjuncts(test)) <= zero_unless.get(chosen, set()) else expr
             return lanes.get(expr, expr)
 
-        body = transform(map_expressions(body, rewriter(in_registers, lambda e: e.buffers)), _in_registers)
+        body = transform(
+            map_expressions(body, rewriter(in_registers, lambda e: e.buffers)), partial(_in_registers, flushed)
+        )
         return (*before, *self._scalar(body), *after)
 
     def _writing(self, group: list[_Use], size: int) -> _Move | None:
@@ -496,8 +451,12 @@ def _stays_in_memory(*exprs: Expr) -> bool:
     )
 
 
-def _in_registers(stmt: Stmt) -> Stmt | None:
-    """What was redirected to a temporary is a plain store."""
+def _in_registers(flushed: dict[Buffer, set[Expr]], stmt: Stmt) -> Stmt | None:
+    """What was redirected to a temporary is a plain store. It needs no condition that the temporary leaves under."""
+    match stmt:
+        case If(then=(Store(target=held, value=Load() as value) as only,), otherwise=()) if held.buffer in flushed:
+            if set(conjuncts(stmt.condition)) <= flushed[held.buffer] and value.buffer.scope is Scope.LOCAL:
+                return only if is_always_safe(value) else None
     if isinstance(stmt, Store | Atomic) and stmt.target.buffer.transient:
         return Store(stmt.target, stmt.value, at=stmt.at)
     return None
