@@ -20,6 +20,7 @@ KINDS = {
         (PIPELINED | {"tma_store"}, {"overlap", "persistence", "fragment_in_registers"}),  # latent heads
     ],
     "cross_entropy": [({"prefetch"}, set())],
+    "fp8_decode": [(PIPELINED | {"persistence", "deferred_sum"}, {"overlap"})],
     "fp8_gemm": [(GEMM, set())],
     "grouped_gemm": [(GEMM - {"tma_store"}, set())],
     "grouped_outer": [(GEMM, set())],
