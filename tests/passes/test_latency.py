@@ -7,10 +7,12 @@ import tilewright
 import tilewright.language as T
 from tests.support.modes import every_mode
 from tests.support.remarks import lowered, made, planned
+from tilewright.ir.expr import Const
 from tilewright.ir.statements import For
-from tilewright.ir.traverse import find, kernels
+from tilewright.ir.traverse import find, kernels, walk
 from tilewright.nvidia.moves import AsyncCopy, AsyncWait, Prefetch, VectorMove
-from tilewright.nvidia.sync import Barrier
+from tilewright.nvidia.sync import Barrier, SetRegisters
+from tilewright.ops.programs.gemm import gemm
 
 
 @tilewright.jit
@@ -343,3 +345,10 @@ def test_a_mask_from_a_table_is_tested_in_32_bits(mode, start):
     rows, keys = np.arange(64)[:, None], (start + np.arange(64)).astype("i4")
     np.testing.assert_array_equal(m, (rows + 3 >= keys) + 2 * (keys > rows))
     assert "long long" not in kernel.get_kernel_source("sm_80")
+
+
+def test_consumers_ask_for_registers_only_once_the_producer_has_given_them():
+    program = lowered(gemm(4096, 4096, 4096, block_m=128, block_n=256, threads=256))
+    asking, giving = (stmt for stmt in walk(program.body) if isinstance(stmt, SetRegisters))
+    order = [stmt for stmt in walk(program.body) if isinstance(stmt, SetRegisters | Barrier)]
+    assert order[order.index(asking) - 1].threads is order[order.index(giving) + 1].threads is Const(384)

@@ -21,7 +21,7 @@ from tilewright.ir.traverse import branch, effects, find, map_blocks, map_expres
 from tilewright.nvidia.atomics import Atomic
 from tilewright.nvidia.base import WARP
 from tilewright.nvidia.mbarrier import MbarrierArrive
-from tilewright.nvidia.sync import SetRegisters, WarpBarrier
+from tilewright.nvidia.sync import Barrier, SetRegisters, WarpBarrier
 from tilewright.nvidia.tensor_core import WgmmaWait
 from tilewright.nvidia.tma import ProxyFence
 from tilewright.nvidia.warp import Shuffle
@@ -48,9 +48,11 @@ def split_roles(kernel: Kernel, context: Context) -> Kernel:
             start = -(-end // 8) * 8
             placement[buffer] = range(start, end := start + buffer.size_bytes)
     trades = [[SetRegisters(r.registers, r.name == "consumer", at=at)] if r.registers else [] for r in schedule.roles]
+    # A warp that asks for registers spins until they are free, and can keep the producer from freeing them.
+    given = [Barrier(threads=Const(threads), at=at)] * bool(trades[0])
     body = (
-        Role(range(kernel.threads), (*trades[0], *computing), at=at),
-        Role(range(kernel.threads, threads), (*trades[1], *loading), at=at),
+        Role(range(kernel.threads), (*given, *trades[0], *computing), at=at),
+        Role(range(kernel.threads, threads), (*trades[1], *given, *loading), at=at),
     )
     settle = substituter({BLOCKS_PER_SM: Const(schedule.blocks_per_sm), kernel.thread: thread % kernel.threads})
     return replace(
