@@ -8,7 +8,6 @@ from torch.nn import functional
 from tests.support.against_torch import compare, random
 from tests.support.modes import AS_WRITTEN, ON_GPU, SIMULATED, every_mode, modes
 from tilewright import TilewrightError, ops
-from tilewright.ops.programs.odd_norm import odd_norm
 
 plain_modes = modes(AS_WRITTEN, ON_GPU[0])
 
@@ -66,7 +65,7 @@ def test_the_blocks_of_a_row_do_not_race(device):
 
 
 @every_mode
-@pytest.mark.parametrize("cols", [16387, 20480])
+@pytest.mark.parametrize("cols", [4099, 16387, 20480])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_a_staged_row_sees_nothing_of_its_neighbours(device, dtype, cols):
     x, weight, bias = (random(device, dtype, *shape, seed=len(shape)) for shape in ((5, cols), (cols,), (cols,)))
@@ -80,33 +79,6 @@ def test_a_staged_row_sees_nothing_of_its_neighbours(device, dtype, cols):
     ):
         want = reference(*(tensor.double() for tensor in (x, *affine))).to(dtype)
         torch.testing.assert_close(op(x, *affine), want, equal_nan=True, rtol=2e-3, atol=1e-4 if affine else 1e-7)
-
-
-@every_mode
-@pytest.mark.parametrize(("rows", "cols"), [(43, 1027), (5, 1030)])
-def test_odd_rows_that_share_a_block_see_nothing_of_each_other(device, rows, cols):
-    x, weight, bias = (
-        random(device, torch.float16, *shape, seed=len(shape)) for shape in ((rows, cols), *[(cols,)] * 2)
-    )
-    x += 30
-    x[1::3] = torch.nan
-    for reference, affine in ((rms_norm, [weight, None]), (partial(layer_norm, eps=1e-6), [weight, bias])):
-        given = [tensor for tensor in (x, *affine) if tensor is not None]
-        kernel = odd_norm(
-            None, cols, "float16", "float16", "float16" if len(given) == 3 else None, 1e-6, len(given) == 3, 64
-        )
-        kernel(x, *affine, y := torch.zeros_like(x), 1)
-        want = reference(*(tensor.double() for tensor in given)).half()
-        torch.testing.assert_close(y, want, equal_nan=True, rtol=2e-3, atol=1e-4)
-
-
-@plain_modes
-def test_norms_of_many_odd_rows(device):
-    x = random(device, torch.bfloat16, 4301 if device == "cuda" else 131, 4099)
-    affine = [random(device, torch.float32, 4099, seed=seed) for seed in (1, 2)]
-    for op, reference, given in ((ops.rms_norm, rms_norm, []), (ops.layer_norm, layer_norm, affine)):
-        want = reference(*(tensor.double() for tensor in (x, *given)))
-        torch.testing.assert_close(op(x, *given), want.bfloat16())
 
 
 @every_mode

@@ -80,7 +80,6 @@ def matmul():
 
 def rms_norm():
     yield ops.rms_norm(tensor(8, 20000, grad=False), tensor(20000, grad=False))
-    yield ops.rms_norm(tensor(4096, 4099, grad=False))
 
 
 def layer_norm():

@@ -197,14 +197,9 @@ def staged_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:
     return {"threads": threads} if held_bytes + 1024 <= card.shared_bytes else None
 
 
-@lru_cache(1024)
-def odd_norm(card: Card, rows: int, cols: int) -> tuple[int, Shape] | None:
-    """The groups of blocks that fill the card once. None unless each block has rows enough to repay its start."""
-    if not card.hopper or not 3584 <= cols <= 8704:
-        return None
-    threads = round(cols / 1024) * 32  # about four vectors each
-    groups = card.sm_count * (512 // threads) // 8
-    return (groups, {"threads": threads}) if rows >= 8 * 8 * groups > 0 else None
+def odd_norm(cols: int, centre: bool) -> Shape:
+    """For 16-bit rows that start off 16 bytes. Centred ones are held, and the others staged, in whole warps."""
+    return {"threads": max(round(cols / 704), 4) * 32 if centre else round(cols / 1344) * 32}
 
 
 def clustered_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:

@@ -18,7 +18,6 @@ from tilewright.ops.programs import cross_entropy as losses
 from tilewright.ops.programs import softmax as softmaxes
 from tilewright.ops.programs.layer_norm import layer_norm
 from tilewright.ops.programs.norm_backward import norm_backward as norm_backward_program
-from tilewright.ops.programs.odd_norm import odd_norm
 from tilewright.ops.programs.rms_norm import rms_norm
 from tilewright.ops.programs.staged_rows import staged_norm, staged_softmax
 
@@ -30,16 +29,15 @@ def _rows(array: Array) -> Array:
 @replayed
 def norm(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
     y, cols, size = empty(x), x.shape[-1], DTYPES[dtype_of(x)].bytes
-    if cols > _tiles.LONGEST_QUICK_ROW and (tiles := _tiles.staged_rows(_tiles.card_of(x), cols, size)):
+    odd = _tiles.odd_norm(cols, centre) if size == 2 and cols % 8 and 2048 < cols <= _tiles.LONGEST_QUICK_ROW else None
+    long = _tiles.staged_rows(_tiles.card_of(x), cols, size) if cols > _tiles.LONGEST_QUICK_ROW else None
+    if tiles := long or (not centre and odd):
         kernel = kernel_of(staged_norm, None, cols, *map(optional_dtype, (x, weight, bias)), eps, centre, **tiles)
         kernel(_rows(x), contiguous(weight), contiguous(bias), as_rows(y))
-    elif size == 2 and cols % 8 and (odd := _tiles.odd_norm(_tiles.card_of(x), len(as_rows(y)), cols)):
-        kernel = kernel_of(odd_norm, None, cols, *map(optional_dtype, (x, weight, bias)), eps, centre, **odd[1])
-        kernel(_rows(x), contiguous(weight), contiguous(bias), as_rows(y), odd[0])
     elif cols:
         affine = (weight, bias) if centre else (weight,)
-        dtypes = map(optional_dtype, (x, *affine))
-        kernel = kernel_of(layer_norm if centre else rms_norm, None, cols, *dtypes, eps, **_tiles.held_rows(cols, size))
+        dtypes, tiles = map(optional_dtype, (x, *affine)), odd or _tiles.held_rows(cols, size)
+        kernel = kernel_of(layer_norm if centre else rms_norm, None, cols, *dtypes, eps, **tiles)
         kernel(_rows(x), *map(contiguous, affine), as_rows(y))
     return y
 
