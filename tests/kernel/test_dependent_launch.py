@@ -201,8 +201,8 @@ def test_a_product_keeps_its_producer_and_counter_behind_the_wait(place):
     assert remarks.planned(kernel).producer and remarks.planned(kernel).persistence == "dynamic"
     assert read_before_the_wait(kernel) == [set()]
     body = kernel.get_kernel_source("sm_90a").partition("__global__")[2]
-    calls = re.findall(r"mbarrier_init\w*|wait_for_launches|launch_dependents", body)
-    assert calls[0].startswith("mbarrier_init") and calls[-2:] == ["wait_for_launches", "launch_dependents"]
+    calls = re.findall(r"mbarrier_init\w*|griddepcontrol.wait|launch_dependents", body)
+    assert calls[0].startswith("mbarrier_init") and calls[-2:] == ["griddepcontrol.wait", "launch_dependents"]
 
 
 @every_mode

@@ -69,8 +69,8 @@ def test_loads_that_move_change_no_result(mode, in_place):
 def test_a_product_readies_its_barriers_first_and_draws_tiles_after_the_wait():
     kernel = triangular_product(None, starts_from_zero=True)
     assert remarks.planned(kernel).persistence == "dynamic" and read_before_the_wait(kernel) == [set()]
-    calls = re.findall(r"tma_prefetch|mbarrier_init|wait_for_launches|tma_load|atomic_add", body_of(kernel))
-    assert list(dict.fromkeys(calls))[:3] == ["tma_prefetch", "mbarrier_init", "wait_for_launches"]
+    calls = re.findall(r"tma_prefetch|mbarrier_init|griddepcontrol.wait|tma_load|atomic_add", body_of(kernel))
+    assert list(dict.fromkeys(calls))[:3] == ["tma_prefetch", "mbarrier_init", "griddepcontrol.wait"]
 
 
 def with_feature(feature):

@@ -103,6 +103,12 @@ def _passing(operand: Operand) -> str:
     return "*" if operand.count else "&" * (len(operand.constraint) > 1)
 
 
+def bare_ptx(instruction: str, touches_memory: bool = True) -> str:
+    """In no helper. With line information, some such helpers crash NVRTC 11.8 and 12.0."""
+    clobbers = ' ::: "memory"' * touches_memory
+    return f'asm volatile("{instruction};"{clobbers});'
+
+
 def ptx(out: Writer, name: str, text: str, *operands: Operand, touches_memory: bool = True) -> str:
     """A call of a helper that holds `text`. Results must come first among the operands.
 

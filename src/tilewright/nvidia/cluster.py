@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewright.ir.expr import Address, Expr
-from tilewright.nvidia.base import Instruction, Writer, ptx, registers, word
+from tilewright.nvidia.base import Instruction, Writer, bare_ptx, ptx, registers, word
 from tilewright.nvidia.machine import Machine, Wait
 from tilewright.nvidia.mbarrier import MbarrierInstruction
 
 _MAP = "mapa.shared::cluster.u32 there, $to, $rank;"
 _FORMS = {1: ("u8", "a"), 2: ("u16", "a"), 4: ("u32", "a"), 8: ("v2.u32", "{a, b}"), 16: ("v4.u32", "{a, b, c, d}")}
-
-
-def _barrier(step: str) -> str:
-    """In no helper: with line information, that crashes NVRTC 11.8 and 12.0."""
-    return f'asm volatile("barrier.cluster.{step};" ::: "memory");'
 
 
 class ClusterInstruction(Instruction):
@@ -29,7 +24,7 @@ class ClusterArrive(ClusterInstruction):
     relaxed: bool = False
 
     def cuda(self, out: Writer) -> str:
-        return _barrier("arrive.relaxed" if self.relaxed else "arrive")
+        return bare_ptx("barrier.cluster.arrive" + ".relaxed" * self.relaxed)
 
     def simulate(self, machine: Machine) -> None:
         machine.arrive_in_cluster(self.relaxed)
@@ -41,7 +36,7 @@ class ClusterWait(ClusterInstruction):
     waits = True
 
     def cuda(self, out: Writer) -> str:
-        return _barrier("wait")
+        return bare_ptx("barrier.cluster.wait")
 
     def simulate(self, machine: Machine) -> Iterator[Wait]:
         return machine.wait_in_cluster()
@@ -53,6 +48,9 @@ class RemoteArrive(ClusterInstruction, MbarrierInstruction):
     rank: Expr
     publishes: bool = True
     """Whether that block may go on to read what this one wrote. To release a tile that was only read is cheaper."""
+
+    def needs(self) -> str:
+        return "tma"
 
     def cuda(self, out: Writer) -> str:
         arrival = f"mbarrier.arrive{'.release.cluster' * self.publishes}.shared::cluster.b64 _, [there];"
@@ -100,7 +98,7 @@ class RemoteSend(RemoteArrive, RemoteMove):
     writes = ("target", "barrier")  # type: ignore[assignment]
 
     def needs(self) -> str:
-        return "cluster" if self.publishes else "async_store"
+        return "tma" if self.publishes else "async_store"
 
     def cuda(self, out: Writer) -> str:
         if self.publishes:

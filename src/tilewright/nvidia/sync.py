@@ -8,7 +8,7 @@ from __future__ import annotations
 from tilewright.diagnostics import ExecutionError
 from tilewright.ir.arithmetic import ZERO
 from tilewright.ir.expr import Expr
-from tilewright.nvidia.base import WARP, WARPGROUP, Instruction, Writer, ptx, word
+from tilewright.nvidia.base import WARP, WARPGROUP, Instruction, Writer, bare_ptx, ptx, word
 from tilewright.nvidia.machine import Machine, Waits, np
 
 NAMED_BARRIERS = 16
@@ -131,11 +131,11 @@ class LaunchWait(LaunchControl):
     """The thread waits until the kernels before this one have ended, and their writes are visible."""
 
     def cuda(self, out: Writer) -> str:
-        return ptx(out, "wait_for_launches", "griddepcontrol.wait;")
+        return bare_ptx("griddepcontrol.wait")
 
 
 class LaunchTrigger(LaunchControl):
     """Once every block has come here or ended, the next kernel may start, if it is one that waits."""
 
     def cuda(self, out: Writer) -> str:
-        return ptx(out, "launch_dependents", "griddepcontrol.launch_dependents;", touches_memory=False)
+        return bare_ptx("griddepcontrol.launch_dependents", touches_memory=False)

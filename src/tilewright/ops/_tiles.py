@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tilewright.cuda import driver
 from tilewright.cuda.architecture import architecture
+from tilewright.cuda.compiler import find_compiler
+from tilewright.diagnostics import ToolchainError
 from tilewright.ops._arrays import Array, gpu_of
 from tilewright.ops.programs.fp8_decode import SLAB
 from tilewright.ops.programs.grid import LARGEST_SIDE
@@ -206,7 +208,15 @@ def clustered_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:
     """For a row that one block cannot hold. None without clusters, or if the largest cannot hold it either."""
     blocks, threads = 8, 256
     held_bytes = tiles_over(cols, blocks * 8 * threads) * 8 * threads * element_bytes
-    return {"blocks": blocks, "threads": threads} if card.hopper and held_bytes + 1024 <= card.shared_bytes else None
+    fits = card.hopper and held_bytes + 1024 <= card.shared_bytes
+    return {"blocks": blocks, "threads": threads} if fits and _builds_remote_arrivals() else None
+
+
+def _builds_remote_arrivals() -> bool:
+    try:
+        return "tma" in architecture("sm_90").limited_to(find_compiler("sm_90").version).features
+    except ToolchainError:
+        return True  # the interpreter needs no compiler
 
 
 def streamed_rows(cols: int, element_bytes: int) -> Shape:
