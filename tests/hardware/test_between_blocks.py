@@ -268,9 +268,11 @@ def test_an_exchange_after_the_loads_keeps_the_producer():
 
 
 def test_the_first_release_with_clusters_gets_no_relaxed_arrival():
-    kernel, hopper = passing_round("float32", 32, "mbarrier").compile(), architecture("sm_90a")
+    kernel, hopper = passing_round("float32", 32, "cluster").compile(), architecture("sm_90a")
     for arch, is_relaxed in ((hopper, True), (hopper.limited_to((11, 8)), False)):
         assert find(kernels(lowered(kernel, arch)), ClusterArrive)[0].relaxed == is_relaxed
+    with pytest.raises(ProgramError, match=r"(?s)remote arrivals.*CUDA 12\.0"):
+        lowered(passing_round("float32", 32, "mbarrier").compile(), hopper.limited_to((11, 8)))
 
 
 @pytest.mark.parametrize(("signal", "own", "added"), [("cluster", 2, 1), ("mbarrier", 1, 2), ("none", 1, 2)])
