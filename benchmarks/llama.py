@@ -106,6 +106,7 @@ class Work:
 def captured(step):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
+    graph.step = step  # a graph has only the addresses of the tensors that the step holds
     return graph.replay
 
 

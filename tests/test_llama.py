@@ -1,10 +1,12 @@
 """examples/llama against transformers, on tiny random checkpoints and on a real one."""
 
+import contextlib
 import copy
 import ctypes
 import importlib
 import json
 import subprocess
+import weakref
 from functools import partial
 
 import numpy as np
@@ -296,3 +298,14 @@ def test_the_c_program_and_a_graph_make_the_same_tokens(saved, exported, tmp_pat
     assert hosts.run(path, exported / "weights.bin", 28, *PROMPT).split() == list(map(str, want))
     decoder.step = benchmark.captured(decoder.step)
     assert list(decoder.generate(PROMPT, 28)) == want
+
+
+def test_the_benchmarks_graph_keeps_the_tensors_of_its_step(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {"replay": lambda graph: None}))
+    monkeypatch.setattr(torch.cuda, "graph", contextlib.nullcontext)
+    alive = weakref.ref(token := torch.ones(1))
+    replay = benchmark.captured(token.zero_)
+    del token
+    assert alive() is not None
+    del replay
+    assert alive() is None
