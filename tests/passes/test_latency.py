@@ -237,15 +237,21 @@ def test_large_blocks_keep_their_registers_few(threads, is_batched):
     assert all(loop.kind == "unrolled" for loop in find(launch.body, For)) == is_batched
 
 
-@pytest.mark.parametrize(("blocks", "held", "bound"), [(512, 8, 4), (512, 128, 1), (1024, 48, 8), (2048, 48, 0)])
-def test_a_small_grid_leaves_registers_for_all_its_blocks_if_that_is_easy(blocks, held, bound):
+@pytest.mark.parametrize(
+    ("blocks", "held", "is_staged", "bound"),
+    [(512, 8, False, 4), (512, 128, False, 1), (1024, 48, True, 8), (1024, 48, False, 0), (2048, 48, True, 0)],
+)
+def test_a_small_grid_leaves_registers_for_all_its_blocks_if_that_is_easy(blocks, held, is_staged, bound):
     @T.prim_func
-    def scaled(X: T.Tensor((blocks, 128 * held), "float32")):
+    def scaled(X: T.Tensor((blocks, 128 * held), "float32"), Y: T.Tensor((blocks, 128 * held), "float32")):
         with T.Kernel(blocks, threads=128) as bx:
             row = T.alloc_fragment((128 * held,), "float32")
-            T.copy(X[bx, :], row)
+            if is_staged:
+                tile = T.alloc_shared((128 * held,), "float32")
+                T.copy(X[bx, :], tile)
+            T.copy(tile if is_staged else X[bx, :], row)
             for i in T.Parallel(128 * held):
-                X[bx, i] = row[i] * 2
+                Y[bx, i] = row[i] * 2
 
     (launch,) = kernels(lowered(tilewright.compile(scaled)))
     assert launch.blocks_per_sm == bound

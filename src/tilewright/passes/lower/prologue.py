@@ -22,6 +22,7 @@ from tilewright.ir.traverse import (
 )
 from tilewright.nvidia.base import WARP
 from tilewright.nvidia.mbarrier import MbarrierInit, MbarrierInitFence
+from tilewright.nvidia.moves import AsyncCopy
 from tilewright.nvidia.sync import Barrier, LaunchWait
 from tilewright.nvidia.tensor_core import Mma, Wgmma
 from tilewright.nvidia.tma import PrefetchMap
@@ -84,10 +85,15 @@ def free_registers(kernel: Kernel, context: Context) -> Kernel:
 
 
 def _in_one_wave(kernel: Kernel, blocks: int, arrays: int, context: Context) -> Kernel:
-    """Asks for all the blocks at once, where a few more registers would leave some for a second wave."""
+    """Asks for all the blocks at once, where a few more registers would leave some for a second wave.
+
+    Only if it loads by `cp.async`: other loads need those registers to be in flight together.
+    """
+    if not contains(kernel.body, AsyncCopy) or contains(kernel.body, Wgmma, Mma):
+        return kernel
     threads, room = blocks * kernel.threads, min(blocks_by_memory(kernel.shared_bytes, context), 16)
     is_near = 512 < threads <= 1024 and blocks <= room and registers_each(threads) // 2 < arrays <= 128
-    if not (is_near and context.has("wgmma") and context.allows(Tactic.OCCUPANCY)) or contains(kernel.body, Wgmma, Mma):
+    if not (is_near and context.has("wgmma") and context.allows(Tactic.OCCUPANCY)):
         return kernel
     context.used.add(Tactic.OCCUPANCY)
     return replace(kernel, blocks_per_sm=blocks)
