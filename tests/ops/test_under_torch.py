@@ -1,5 +1,6 @@
 """The ops as PyTorch's compiler and its operator checks see them."""
 
+import re
 import subprocess
 import sys
 
@@ -153,3 +154,10 @@ def test_numpy_users_do_not_import_torch():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout == "[0.5 0.5] False\n"
+
+
+def test_the_tracer_is_kept_out_of_the_table_of_modules():
+    """It would walk through the table, and fail if another thread imported meanwhile."""
+    explained = torch._dynamo.explain(lambda x: ops.layer_norm(ops.matmul(x, x, scale=2.0)))(torch.eye(8))
+    assert explained.graph_count == 1 and explained.out_guards
+    assert not [guard.name for guard in explained.out_guards if re.search(r"sys('\])?\.modules", guard.name)]

@@ -7,13 +7,13 @@ So one call is recorded, and later ones with tensors of the same looks only allo
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tilewright.diagnostics import ArgumentError
 from tilewright.kernel.eager import MISS
+from tilewright.kernel.torch_op import imported
 from tilewright.runtime import arrays
 from tilewright.runtime.torch_names import has_dispatch_mode
 
@@ -66,7 +66,7 @@ def replayed(function: _Function) -> _Function:
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        torch = sys.modules.get("torch")
+        torch = imported("torch")
         if torch is None or torch.compiler.is_dynamo_compiling() or _thread.recorder:
             return function(*args, **kwargs)
         values, names = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import index
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -30,6 +31,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 enrolled: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _serial = itertools.count()
 _lock = threading.Lock()
+_modules = ModuleType("modules")
 _unannounced: list[Callable[..., Any]] = []
 
 
@@ -46,8 +48,21 @@ def untraced(function: _Function) -> _Function:
     return function
 
 
+def imported(name: str) -> Any:
+    """A module, or None. The tracer would walk through all of `sys.modules`, and fail if another thread imports."""
+    return getattr(_modules, name) if _find_module(name) else None
+
+
+@untraced
+def _find_module(name: str) -> bool:
+    """It leaves the module in `_modules`, since the tracer cannot take one for a constant result."""
+    setattr(_modules, name, module := sys.modules.get(name))
+    return module is not None
+
+
 def _is_traced() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    torch = imported("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def tracing_test() -> Callable[[], bool]:

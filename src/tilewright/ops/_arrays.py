@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from tilewright.diagnostics import ArgumentError
+from tilewright.kernel.torch_op import imported
 
 Array = Any
 HALVES = ("bfloat16", "float16")
@@ -16,14 +16,14 @@ FP8S = ("float8_e4m3fn", "float8_e5m2")
 
 
 def is_torch(array: object) -> bool:
-    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+    return (torch := imported("torch")) is not None and isinstance(array, torch.Tensor)
 
 
 def _library(array: object) -> Any:
     """NumPy or CuPy, if the array is theirs."""
     for name in ("numpy", "cupy"):
-        if name in sys.modules and isinstance(array, sys.modules[name].ndarray):
-            return sys.modules[name]
+        if (library := imported(name)) is not None and isinstance(array, library.ndarray):
+            return library
     return None
 
 
@@ -90,7 +90,7 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = N
     """A contiguous array in the same place as `like`, by default with its shape and dtype."""
     shape = like.shape if shape is None else shape
     if is_torch(like):
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype) if dtype else None)
+        return like.new_empty(shape, dtype=getattr(imported("torch"), dtype) if dtype else None)
     import ml_dtypes
 
     kind = getattr(ml_dtypes, dtype, dtype) if dtype else like.dtype
@@ -101,8 +101,7 @@ def empty(like: Array, shape: Sequence[int] | None = None, dtype: str | None = N
 
 
 def wants_gradient(*arrays: object) -> bool:
-    if "torch" in sys.modules:
-        torch = sys.modules["torch"]
+    if (torch := imported("torch")) is not None:
         for array in arrays:
             if array is not None and isinstance(array, torch.Tensor) and array.requires_grad:
                 return torch.is_grad_enabled()
@@ -114,7 +113,7 @@ def require(
 ) -> None:
     """Raises unless the argument is an array of one of these dtypes and of this shape, where None fits any extent."""
     if is_torch(array):
-        if array.layout != sys.modules["torch"].strided:
+        if array.layout != imported("torch").strided:
             raise ArgumentError(f"{op}: `{name}` must be dense, but its layout is {array.layout}")
     elif _library(array) is None:
         raise ArgumentError(f"{op}: `{name}` must be a PyTorch, NumPy or CuPy array, but is a {type(array).__name__}")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from tilewright.diagnostics import ArgumentError
 from tilewright.kernel.replay import replayed
+from tilewright.kernel.torch_op import imported
 from tilewright.ops._arrays import (
     FLOATS,
     FP8S,
@@ -94,7 +94,7 @@ def matmul(
         out = run("quantized_matmul", as_rows(a), *common, row_scales, b_scales, b_zeros)
         out = out.reshape(*batch, n) if a.ndim != 2 else out
     if later:
-        functional = sys.modules["torch"].nn.functional
+        functional = imported("torch").nn.functional
         out = functional.gelu(out, approximate="tanh") if later == "gelu_tanh" else getattr(functional, later)(out)
     return out
 

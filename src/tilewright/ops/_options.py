@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Collection
 from typing import Any
 
 from tilewright.diagnostics import ArgumentError
+from tilewright.kernel.torch_op import imported
 from tilewright.ops._arrays import refuse_gradient
 
 
@@ -15,7 +15,7 @@ def plain(op: str, name: str, value: Any, wanted: str = "a number") -> Any:
     """A Python number or a tracer's stand-in for one, also from a NumPy scalar or an array of no dimensions."""
     if isinstance(value, (int, float)):
         return value
-    if "torch" in sys.modules and isinstance(value, (sys.modules["torch"].SymInt, sys.modules["torch"].SymFloat)):
+    if (torch := imported("torch")) is not None and isinstance(value, (torch.SymInt, torch.SymFloat)):
         return value
     if getattr(value, "ndim", None) == 0:
         refuse_gradient(f"{op}'s `{name}`", value)

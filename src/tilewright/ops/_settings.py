@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from tilewright.kernel import replay
+from tilewright.kernel.torch_op import imported
 from tilewright.ops._arrays import FLOATS, Array, dtype_of, is_torch
 
 
@@ -14,21 +14,21 @@ def allows_tf32(array: Array) -> bool:
 
 
 def _allows_tf32() -> bool:
-    matmul = sys.modules["torch"].backends.cuda.matmul
+    matmul = imported("torch").backends.cuda.matmul
     # From PyTorch 2.9 on, `fp32_precision` reflects the older switches too, and reading those may raise.
     precision = getattr(matmul, "fp32_precision", None)
     return matmul.allow_tf32 if precision is None else precision == "tf32"
 
 
 def wants_determinism(array: Array) -> bool:
-    return is_torch(array) and replay.setting(sys.modules["torch"].are_deterministic_algorithms_enabled)
+    return is_torch(array) and replay.setting(imported("torch").are_deterministic_algorithms_enabled)
 
 
 def autocast_dtype(array: Array) -> Any:
     """The dtype of products, if `torch.autocast` is on where the array is. Otherwise None."""
     if not is_torch(array):
         return None
-    torch, device = sys.modules["torch"], "cuda" if array.is_cuda else "cpu"
+    torch, device = imported("torch"), "cuda" if array.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-
 from tilewright.ir.dtypes import DTYPES
 from tilewright.kernel.replay import replayed
+from tilewright.kernel.torch_op import imported
 from tilewright.ops import _product_tiles, _settings, _tiles
 from tilewright.ops._arrays import (
     Array,
@@ -91,7 +90,7 @@ def grouped_outer(left: Array, right: Array, offsets: Array, left_rows: Array, r
 
 def sum_rows(x: Array, places: Array, count: int) -> Array:
     """Adds each row to the one of `count` that its place names, in a fixed order. It uses PyTorch's sort."""
-    torch, out = sys.modules["torch"], empty(x, (count, x.shape[1]))
+    torch, out = imported("torch"), empty(x, (count, x.shape[1]))
     places, order = places.sort(stable=True)
     starts = torch.searchsorted(places, torch.arange(count + 1, dtype=places.dtype, device=x.device), out_int32=True)
     if x.shape[1]:
