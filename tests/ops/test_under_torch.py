@@ -13,6 +13,7 @@ from tests.support.against_torch import random
 from tests.support.modes import AS_WRITTEN, ON_GPU, modes
 from tilewright import ops
 from tilewright.ops._operators import OPERATORS
+from tilewright.runtime import torch_names
 
 plain_modes = modes(AS_WRITTEN, ON_GPU[0])
 
@@ -161,3 +162,18 @@ def test_the_tracer_is_kept_out_of_the_table_of_modules():
     explained = torch._dynamo.explain(lambda x: ops.layer_norm(ops.matmul(x, x, scale=2.0)))(torch.eye(8))
     assert explained.graph_count == 1 and explained.out_guards
     assert not [guard.name for guard in explained.out_guards if re.search(r"sys('\])?\.modules", guard.name)]
+
+
+def test_writes_are_noted_where_pytorch_takes_one_tensor_at_a_time(monkeypatch):
+    """As in PyTorch 2.4."""
+    together = torch._C._increment_version
+
+    def alone(tensor):
+        if not isinstance(tensor, torch.Tensor):
+            raise RuntimeError("increment_version expect a Tensor as input")
+        together((tensor,))
+
+    monkeypatch.setattr(torch._C, "_increment_version", alone)
+    monkeypatch.setattr(torch.autograd.graph, "increment_version", alone)
+    torch_names.note_writes(torch)(tensors := (torch.ones(1), torch.ones(1)))
+    assert [tensor._version for tensor in tensors] == [1, 1]

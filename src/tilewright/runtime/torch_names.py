@@ -85,6 +85,6 @@ def note_writes(torch: Any) -> Callable[[tuple[Any, ...]], None]:
     together = private(torch, "_C._increment_version", one_by_one)
     try:
         together(())
-    except TypeError:  # an older one takes a single tensor
+    except (TypeError, RuntimeError):  # an older one takes a single tensor
         return one_by_one
     return together
