@@ -243,3 +243,49 @@ def test_masks_and_divisors_beyond_their_operands_range(mode):
     x, w = np.array([0, 48, 200, 255], "uint8"), np.array([5, -5, -(2**63), 2**63 - 1])
     mode.run(kernel, x, w, y := zeros(3, 4, dtype="int64"))
     same(y, [(x.astype("int64") << 5) & -2654435769, x[[0, 3, 3, 0]], x])
+
+
+@every_mode
+@pytest.mark.parametrize("limit", [4, 3], ids=["proved", "tested"])
+def test_a_choice_has_one_dtype_whether_or_not_its_condition_is_proved(mode, limit):
+    @jit
+    def kernel(x: T.Tensor((4,), "uint16"), h: T.Tensor((4,), "float16"), y: T.Tensor((6, 4), "float64")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                total = x[i] + (x[i] if i < limit else -127)
+                y[0, i] = total
+                y[1, i] = (h[i] if i < limit else 0.0) * h[i]
+                y[2, i] = (x[i] + x[i] if i < limit else x[i]) >> 1
+                y[3, i] = i < limit and x[i]
+                y[4, i] = i >= limit or x[i]
+                y[5, i] = (x[i] if i >= limit else 1) > T.uint32(0)
+
+    x, h = np.array([65535, 40000, 7, 0], "uint16"), np.full(4, 300, "float16")
+    mode.run(kernel, x, h, y := zeros(6, 4, dtype="float64"))
+    same(y[:, :3], [[131070, 80000, 14], [90000] * 3, [32767, 7232, 7], *[[1] * 3] * 3])
+
+
+def test_a_side_that_is_proved_never_to_run_need_not_trace():
+    @jit
+    def kernel(y: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                y[i] = i if i < 4 else [][0]
+
+    kernel(y := zeros(4, dtype="int32"))
+    same(y, range(4))
+
+
+@every_mode
+@pytest.mark.parametrize("limit", [4, 3], ids=["proved", "tested"])
+def test_an_int32_stays_one_where_its_value_is_worked_out(mode, limit):
+    @jit
+    def kernel(u: T.Tensor((4,), "uint32"), b: T.Tensor((4,), "uint8"), y: T.Tensor((3, 4), "int64")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                one = T.int32(i < limit)
+                shifted = b[i] << one
+                y[0, i], y[1, i], y[2, i] = u[i] > -one, shifted, T.uint64(u[i]) < -one
+
+    mode.run(kernel, np.full(4, 5, "uint32"), np.full(4, 200, "uint8"), y := zeros(3, 4, dtype="int64"))
+    same(y[:, :3], [[0] * 3, [400] * 3, [1] * 3])

@@ -8,35 +8,12 @@ from typing import Any, NoReturn
 from tilewright.diagnostics import warn
 from tilewright.ir.arithmetic import ONE, ZERO, minimum
 from tilewright.ir.buffers import Buffer, Region, Scope
-from tilewright.ir.dtypes import INT32
 from tilewright.ir.expr import Const, Expr, Load
 from tilewright.ir.integers import is_large
 from tilewright.ir.statements import Store
 from tilewright.language import dtypes
 from tilewright.language.builder import active, current, error, here
-from tilewright.language.values.scalars import Integer, Scalar, convert, from_extent, is_scalar, show, to_index
-
-
-def _keeping_kind(name: str) -> Any:
-    def method(*operands: Any) -> Any:
-        result = getattr(int, name)(*operands)
-        return Folded(result) if type(result) is int else result
-
-    return method
-
-
-class Folded(int):
-    """A run-time integer whose value the compiler has worked out. As an index, it never counts from the end."""
-
-    __add__, __radd__, __sub__, __rsub__ = map(_keeping_kind, ("__add__", "__radd__", "__sub__", "__rsub__"))
-    __mul__, __rmul__, __neg__, __invert__ = map(_keeping_kind, ("__mul__", "__rmul__", "__neg__", "__invert__"))
-    __floordiv__, __mod__, __rfloordiv__ = map(_keeping_kind, ("__floordiv__", "__mod__", "__rfloordiv__"))
-    __rmod__, __lshift__, __rlshift__ = map(_keeping_kind, ("__rmod__", "__lshift__", "__rlshift__"))
-    __rshift__, __and__, __or__, __xor__ = map(_keeping_kind, ("__rshift__", "__and__", "__or__", "__xor__"))
-    dtype = dtypes.from_ir(INT32)
-
-    def astype(self, dtype: Any) -> Scalar:
-        return Scalar(Const(int(self), INT32)).astype(dtype)
+from tilewright.language.values.scalars import Folded, Integer, Scalar, convert, from_extent, is_scalar, show, to_index
 
 
 class Element(Scalar):

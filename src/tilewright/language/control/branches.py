@@ -19,6 +19,7 @@ from tilewright.language.values.scalars import (
     Promoted,
     Scalar,
     convert,
+    is_scalar,
     meeting_type,
     promote,
     to_condition,
@@ -123,10 +124,26 @@ def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Sc
     return Scalar(builder.let("chosen", result))
 
 
+def as_if_chosen(value: Any, other: Callable[[], Any]) -> Any:
+    """The side that a proved condition takes, in the dtype that it would have had without the proof."""
+    if not is_scalar(value) or (builder := active()) is None:
+        return value
+    outer = builder.block
+    try:
+        dtype = meeting_type(value, _operand(_side(builder, other)[0]))
+    except Exception:  # a side that can never run need not make sense
+        while builder.block is not outer:
+            builder.close()
+        return value
+    return wrap(convert(value, dtype))
+
+
 def short_circuit(is_and: bool, left: Any, right: Callable[[], Any]) -> Any:
     """`left and right()`, or `left or right()`."""
     if not is_run_time(left):
-        return right() if bool(left) == is_and else left
+        result = right() if bool(left) == is_and else left
+        is_proved = isinstance(left, Scalar) and is_scalar(result) and not isinstance(result, bool)
+        return wrap(to_condition(result)) if is_proved else result
     if (builder := active()) is None:
         return (And if is_and else Or)(left, right())
     condition = to_condition(left)

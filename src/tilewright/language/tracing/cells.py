@@ -17,9 +17,9 @@ from tilewright.diagnostics import Position, ProgramError
 from tilewright.ir.arithmetic import substitute
 from tilewright.ir.expr import Expr, Op, Var
 from tilewright.ir.integers import as_index
-from tilewright.language.buffers.tensors import Folded, Slice, Tile
+from tilewright.language.buffers.tensors import Slice, Tile
 from tilewright.language.builder import Builder, OpenBlock, error
-from tilewright.language.values.scalars import Scalar
+from tilewright.language.values.scalars import Folded, Scalar
 
 ABSENT: Any = object()
 """What a cell holds before its first assignment, and after `del`."""

@@ -268,7 +268,9 @@ class Evaluator:
     def _IfExp(self, node: ast.IfExp) -> Any:
         if branches.is_run_time(test := self.tested(node.test)):
             return branches.choose(test, self._later(node.body), self._later(node.orelse))
-        return self.visit(node.body if test else node.orelse)
+        taken, other = (node.body, node.orelse) if test else (node.orelse, node.body)
+        value = self.visit(taken)
+        return branches.as_if_chosen(value, self._later(other)) if isinstance(test, Scalar) else value
 
     def _later(self, node: ast.expr) -> Callable[[], Any]:
         return lambda: self.tested(node)

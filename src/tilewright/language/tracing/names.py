@@ -11,13 +11,13 @@ from typing import Any
 from tilewright.diagnostics import suggest
 from tilewright.ir.dtypes import INT32, POINTER
 from tilewright.ir.expr import Const
-from tilewright.language.buffers.tensors import Array, Folded, Tile, Variable, store
+from tilewright.language.buffers.tensors import Array, Tile, Variable, store
 from tilewright.language.builder import Builder, error
 from tilewright.language.entry.dependencies import recorder
 from tilewright.language.tracing.cells import ABSENT, Assignment, Cell, same_if_present, way_out
 from tilewright.language.tracing.holders import WHOLE
 from tilewright.language.values.naming import named
-from tilewright.language.values.scalars import Scalar, is_scalar
+from tilewright.language.values.scalars import Folded, Scalar, is_scalar
 from tilewright.language.values.vectors import Vector, VectorVariable, store_lanes
 
 

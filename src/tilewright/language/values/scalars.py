@@ -152,6 +152,28 @@ def show(expr: Expr) -> str:
     return text if len(text) < 60 else text[:56] + " ..."
 
 
+def _keeping_kind(name: str) -> Any:
+    def method(*operands: Any) -> Any:
+        result = getattr(int, name)(*operands)
+        return Folded(result) if type(result) is int else result
+
+    return method
+
+
+class Folded(int):
+    """A run-time integer whose value the compiler has worked out. As an index, it never counts from the end."""
+
+    __add__, __radd__, __sub__, __rsub__ = map(_keeping_kind, ("__add__", "__radd__", "__sub__", "__rsub__"))
+    __mul__, __rmul__, __neg__, __invert__ = map(_keeping_kind, ("__mul__", "__rmul__", "__neg__", "__invert__"))
+    __floordiv__, __mod__, __rfloordiv__ = map(_keeping_kind, ("__floordiv__", "__mod__", "__rfloordiv__"))
+    __rmod__, __lshift__, __rlshift__ = map(_keeping_kind, ("__rmod__", "__lshift__", "__rlshift__"))
+    __rshift__, __and__, __or__, __xor__ = map(_keeping_kind, ("__rshift__", "__and__", "__or__", "__xor__"))
+    dtype = dtypes.from_ir(INT32)
+
+    def astype(self, dtype: Any) -> Scalar:
+        return Scalar(Const(int(self), INT32)).astype(dtype)
+
+
 def is_scalar(value: object) -> bool:
     return isinstance(value, (Scalar, int, float, Real))
 
@@ -230,7 +252,12 @@ def type_of(value: Any) -> DType:
 
 
 def meeting_type(*values: Any, wraps: bool = False) -> DType:
-    return common_type([v._expr.dtype if isinstance(v, Scalar) else _number(v) for v in values], wraps)
+    return common_type([_number(value) if _is_literal(value) else type_of(value) for value in values], wraps)
+
+
+def _is_literal(value: Any) -> bool:
+    """An `int32` keeps its dtype, even where the compiler has worked out its value."""
+    return not holds(INT32, value) if isinstance(value, Folded) else not isinstance(value, Scalar)
 
 
 def promote(*values: Any) -> list[Expr]:
@@ -293,9 +320,9 @@ def _bitwise(name: str, left: Any, right: Any) -> Scalar:
         raise error(f"`{_BITWISE[name]}` needs integers, not {dtype}", "get at a float's bits with T.reinterpret")
     if dtype is BOOL and name in ("and", "or", "xor"):
         return wrap(apply("ne" if name == "xor" else name, *promote(left, right)))
-    if isinstance(left, Scalar) != isinstance(right, Scalar):
-        other, literal = (left, _number(right)) if isinstance(left, Scalar) else (right, _number(left))
-        own = other._expr.dtype
+    if _is_literal(left) != _is_literal(right):
+        other, literal = (left, _number(right)) if _is_literal(right) else (right, _number(left))
+        own = type_of(other)
         is_mask = name == "and" and own.kind == "uint" and literal < 0 and (own.bits >= 32 or holds(INT32, literal))
         dtype = own if own.is_integer and (holds(own, literal) or is_mask) else meeting_type(left, right)
     return operate(name, left, right, dtype=dtype)
