@@ -199,9 +199,22 @@ def staged_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:
     return {"threads": threads} if held_bytes + 1024 <= card.shared_bytes else None
 
 
-def odd_norm(cols: int, centre: bool) -> Shape:
-    """For 16-bit rows that start off 16 bytes. Centred ones are held, and the others staged, in whole warps."""
-    return {"threads": max(round(cols / 704), 4) * 32 if centre else round(cols / 1344) * 32}
+def staged_norm(card: Card, cols: int, element_bytes: int, centre: bool) -> Shape | None:
+    """None where the row is to be held in registers."""
+    if cols > LONGEST_QUICK_ROW:
+        return staged_rows(card, cols, element_bytes)
+    return {"threads": round(cols / 1344) * 32} if _is_odd_row(cols, element_bytes) and not centre else None
+
+
+def held_norm(cols: int, element_bytes: int) -> Shape:
+    if _is_odd_row(cols, element_bytes):
+        return {"threads": max(round(cols / 704), 4) * 32}
+    return held_rows(cols, element_bytes)
+
+
+def _is_odd_row(cols: int, element_bytes: int) -> bool:
+    """Of 16-bit elements, long, and starting off 16 bytes."""
+    return element_bytes == 2 and cols % 8 != 0 and 2048 < cols <= LONGEST_QUICK_ROW
 
 
 def clustered_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:

@@ -151,19 +151,17 @@ def _send(builder: Builder, source: Region, target: Region, rank: Expr, remote_b
         raise error(f"a copy between blocks moves whole bytes, which {describe(source)} may not be")
     width = bits // dtype.bits
     pieces, at = (*shape[:-1], shape[-1] // width), builder.at
-    is_one_piece = remote_barrier is not None and pieces == (ONE,) and bits >= 32
-    if not is_one_piece:
-        with shared_out(builder, pieces) as (*rows, piece):
-            there, here = (
-                Address(r.buffer, r.indices((*rows, piece * width)[: len(r.axes)])) for r in (target, source)
-            )
-            builder.emit(RemoteMove(there, here, bits // 8, rank, at=at))
+    if remote_barrier is not None and pieces == (ONE,) and bits >= 32:
+        builder.emit(Barrier(at=at))
+        with shared_out(builder, (ONE,)):
+            barrier = mbarrier_of(remote_barrier)
+            there, here = (Address(r.buffer, r.origin) for r in (target, source))
+            builder.emit(RemoteSend(barrier=barrier, rank=rank, target=there, source=here, size_bytes=bits // 8, at=at))
+        return
+    with shared_out(builder, pieces) as (*rows, piece):
+        there, here = (Address(r.buffer, r.indices((*rows, piece * width)[: len(r.axes)])) for r in (target, source))
+        builder.emit(RemoteMove(there, here, bits // 8, rank, at=at))
     if remote_barrier is not None:
         builder.emit(Barrier(at=at))
         with shared_out(builder, (ONE,)):
-            barrier, (there, here) = (
-                mbarrier_of(remote_barrier),
-                (Address(r.buffer, r.origin) for r in (target, source)),
-            )
-            send = RemoteSend(barrier=barrier, rank=rank, target=there, source=here, size_bytes=bits // 8, at=at)
-            builder.emit(send if is_one_piece else RemoteArrive(barrier, rank, at=at))
+            builder.emit(RemoteArrive(mbarrier_of(remote_barrier), rank, at=at))

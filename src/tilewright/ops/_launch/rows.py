@@ -29,14 +29,12 @@ def _rows(array: Array) -> Array:
 @replayed
 def norm(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
     y, cols, size = empty(x), x.shape[-1], DTYPES[dtype_of(x)].bytes
-    odd = _tiles.odd_norm(cols, centre) if size == 2 and cols % 8 and 2048 < cols <= _tiles.LONGEST_QUICK_ROW else None
-    long = _tiles.staged_rows(_tiles.card_of(x), cols, size) if cols > _tiles.LONGEST_QUICK_ROW else None
-    if tiles := long or (not centre and odd):
+    if tiles := _tiles.staged_norm(_tiles.card_of(x), cols, size, centre):
         kernel = kernel_of(staged_norm, None, cols, *map(optional_dtype, (x, weight, bias)), eps, centre, **tiles)
         kernel(_rows(x), contiguous(weight), contiguous(bias), as_rows(y))
     elif cols:
         affine = (weight, bias) if centre else (weight,)
-        dtypes, tiles = map(optional_dtype, (x, *affine)), odd or _tiles.held_rows(cols, size)
+        dtypes, tiles = map(optional_dtype, (x, *affine)), _tiles.held_norm(cols, size)
         kernel = kernel_of(layer_norm if centre else rms_norm, None, cols, *dtypes, eps, **tiles)
         kernel(_rows(x), *map(contiguous, affine), as_rows(y))
     return y
