@@ -1,13 +1,16 @@
 """A keyword, an annotation or a layout is honoured or refused, unless it cannot change a result."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 import tilewright
 import tilewright.language as T
 from tests.language.arrays import count, floats, ints, same, zeros
-from tests.support.modes import every_mode
+from tests.support.modes import AS_WRITTEN, every_mode
 from tilewright import jit
+from tilewright.diagnostics import TilewrightWarning
 
 NO_BARRIERS = {tilewright.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
 
@@ -38,6 +41,39 @@ def test_a_thread_finds_what_the_layout_had_it_copy(mode, how, group):
 
     mode.run(kernel, x := count(3, 8, 128), y := zeros(128, dtype="int32"), 7)
     same(y, x[1, :7].sum(0))
+
+
+@every_mode
+def test_an_asynchronous_copy_waits_for_other_threads_that_read_its_tile(mode):
+    @jit(pass_configs=NO_BARRIERS)
+    def kernel(x: ints(3, 8, 64), y: ints(64)):
+        with T.Kernel(1, threads=64):
+            tile, t = T.alloc_shared((8, 64), "int32"), T.get_thread_binding()
+            for step in T.serial(3):
+                T.async_copy(x[step, :, :], tile, loop_layout=by_columns())
+                T.ptx_wait_group(0)
+                T.sync_threads()
+                y[t] += tile[step, 63 - t]
+
+    with (
+        pytest.warns(TilewrightWarning, match="a tile operation changes tile") if mode is AS_WRITTEN else nullcontext()
+    ):
+        mode.run(kernel, x := count(3, 8, 64), y := zeros(64, dtype="int32"))
+    same(y, x[0, 0, ::-1] + x[1, 1, ::-1] + x[2, 2, ::-1])
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_a_copy_that_each_thread_makes_for_itself_gets_no_barrier(arch):
+    @T.prim_func
+    def kernel(x: ints(3, 8, 64), y: ints(64)):
+        with T.Kernel(1, threads=64):
+            tile, t = T.alloc_shared((8, 64), "int32"), T.get_thread_binding()
+            for step in T.serial(3):
+                T.async_copy(x[step, :, :], tile, loop_layout=by_columns())
+                T.ptx_wait_group(0)
+                y[t] += tile[step, t]
+
+    assert "__syncthreads" not in tilewright.compile(kernel, pass_configs=NO_BARRIERS).get_kernel_source(arch)
 
 
 @every_mode

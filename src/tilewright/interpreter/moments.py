@@ -75,11 +75,14 @@ class Moment:
         return (iteration for loop, iteration in zip(self.iterations[::2], self.iterations[1::2]) if loop < number)
 
     def threads_of(self, iterations: Any) -> Any:
-        """Who runs them, if this is a parallel loop whose layout says so."""
-        loop = self.site.collective
-        if not isinstance(loop, Parallel) or (layout := loop.layout) is None:
+        """Who runs them, if this is a parallel loop or a copy whose layout says so."""
+        stmt = self.site.collective
+        if not isinstance(stmt, Parallel | Copy) or (layout := stmt.layout) is None:
             return None
-        if tuple(extent.high for extent in loop.extents) != layout.shape:
+        if (
+            tuple(extent.high for extent in (stmt.as_loop() if isinstance(stmt, Copy) else stmt).extents)
+            != layout.shape
+        ):
             return None
         start = (
             layout.first_thread
@@ -132,8 +135,6 @@ class Order:
             if in_tensor or not (one or other):  # then the barrier is certain, and orders other memory too
                 self._meet(earlier, later)
             return False
-        if any(isinstance(stmt, Copy) and stmt.layout for stmt in (one, other)) and earlier.group == later.group:
-            return False  # it is checked once lowered, when each element has its thread
         if (threads := earlier.threads_of(first)) is not None:
             one, first = None, threads
         if (threads := later.threads_of(second)) is not None:

@@ -23,10 +23,10 @@ _SINGLE_THREADED_PRODUCT = 1 << 18
 
 
 class Tile:
-    """A region whose origin and extents are known."""
+    """A region whose origin and extents are known. It `is_dealt` if a layout says which thread moves each element."""
 
-    def __init__(self, lanes: Threads, region: Region) -> None:
-        self.lanes, self.at, self.dtype = lanes, lanes.at, region.buffer.dtype
+    def __init__(self, lanes: Threads, region: Region, is_dealt: bool = False) -> None:
+        self.lanes, self.at, self.dtype, self._is_dealt = lanes, lanes.at, region.buffer.dtype, is_dealt
         self.place = place = lanes.place(region.buffer)
         origin = [lanes.uniform(start, f"the origin of a tile of {region.buffer.name}") for start in region.origin]
         self.shape = [max(lanes.uniform(side, f"an extent of {region.buffer.name}"), 0) for side in region.extents]
@@ -60,6 +60,9 @@ class Tile:
     def _slices(self, origin: list[int]) -> str:
         return f"[{', '.join(f'{start}:{start + side}' for start, side in zip(origin, self.shape))}]"
 
+    def _iterations(self) -> Any:
+        return np.arange(math.prod(self.shape)).reshape(self.shape)[self.inner].ravel() if self._is_dealt else None
+
     def read(self, copied: bool = False) -> Any:
         """Possibly a live view. Values that are only `copied` may be undefined without harm."""
         place, lanes = self.place, self.lanes
@@ -68,7 +71,7 @@ class Tile:
         values = np.asarray(place.gather(place.offsets(self.box))) if place.packed else place.view(self.box)
         outer, lanes.at = lanes.at, self.at
         if place.storage.watch:
-            place.storage.watch.read(lanes, place.access(place.offsets(self.box).ravel(), None))
+            place.storage.watch.read(lanes, place.access(place.offsets(self.box).ravel(), self._iterations()))
         if not place.storage.defined:
             elements.check_defined(lanes, place, values, copied=copied)
         lanes.at = outer
@@ -89,7 +92,7 @@ class Tile:
         if place.storage.watch:
             offsets = place.offsets(self.box).ravel()
             changed = elements.differs(place, offsets, np.ravel(values))
-            place.storage.watch.write(lanes, place.access(offsets, None), changed, False)
+            place.storage.watch.write(lanes, place.access(offsets, self._iterations()), changed, False)
         lanes.at = outer
         if place.packed:
             place.scatter(place.offsets(self.box), values)
@@ -98,7 +101,7 @@ class Tile:
 
 
 def copy(lanes: Threads, stmt: Copy) -> None:
-    source, target = Tile(lanes, stmt.source), Tile(lanes, stmt.target)
+    source, target = (Tile(lanes, region, stmt.layout is not None) for region in (stmt.source, stmt.target))
 
     def move() -> None:
         target.write(meaning.convert(source.read(copied=True), source.dtype, target.dtype))

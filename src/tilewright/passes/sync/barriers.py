@@ -27,8 +27,9 @@ from tilewright.ir.tiles import Copy, Gemm, Parallel, exchanges
 from tilewright.ir.traverse import bound_by, branch, children, contains, effects, find, substitute_in, transform, walk
 from tilewright.layout import Layout
 from tilewright.nvidia.base import WARP
+from tilewright.nvidia.escapes import Extern
 from tilewright.nvidia.moves import AsyncCopy, AsyncWait
-from tilewright.nvidia.sync import Barrier, GridBarrier, WarpBarrier
+from tilewright.nvidia.sync import Barrier, GridBarrier, ThreadExit, WarpBarrier
 from tilewright.nvidia.tensor_core import WgmmaWait
 from tilewright.nvidia.tma import BulkWait, TensorLoad
 from tilewright.passes.context import Context
@@ -70,11 +71,17 @@ class _Placer:
         # A program that does without implicit barriers cannot place those for the compiler's own buffers.
         unwatched = frozenset() if context.options.implicit_barriers else effects(*context.program.body).buffers
         self._watched = effects(kernel).buffers - unwatched
+        self._refills = _refills(kernel) if unwatched else {}
 
     def _touches(self, stmt: Stmt, group: range, by_hand: bool) -> list[Touch]:
         by_warp = isinstance(stmt, Parallel) and matrix_move(stmt, self._context) is not None
-        found = [t for t in touches(stmt, group, self._kernel, by_hand, by_warp) if t.root in self._watched]
+        found = list(filter(self._counts, touches(stmt, group, self._kernel, by_hand, by_warp)))
         return [replace(touch, acting=self._acting[stmt]) for touch in found] if stmt in self._acting else found
+
+    def _counts(self, touch: Touch) -> bool:
+        if touch.root in self._watched:
+            return True
+        return touch.root in self._refills and (not touch.writes or touch.stmt in self._refills[touch.root])
 
     def block(self, block: Block, group: range, by_hand: bool) -> _Part:
         return self._sequence(list(self._parts(block, group, by_hand)), group, _NOTHING)
@@ -254,6 +261,22 @@ class _Placer:
             message = "threads may race on shared memory in this loop: only some reach it, so it can hold no barrier"
             warn(message, stmt.at, "move the condition into the loop, so that every thread runs each iteration")
             yield from branch(condition, transform((stmt,), lambda inner: () if isinstance(inner, Barrier) else None))
+
+
+def _refills(kernel: Kernel) -> dict[Buffer, list[Parallel]]:
+    """The asynchronous copies into each tile, which wait for its readers even in a program that places its barriers.
+
+    Such programs count on memory's latency to keep the two apart, which fails once a warp falls behind. All threads
+    make a copy, so a barrier before it is safe unless they wait for each other in some other way, or leave.
+    """
+    found: dict[Buffer, list[Parallel]] = {}
+    if not contains(kernel.body, Role, ThreadExit, Extern) and not any(map(signals, walk(kernel.body))):
+        uniformity = Uniformity(kernel)
+        parted = set(walk(stmt for stmt in walk(kernel.body) if stmt.blocks and uniformity.diverges(stmt)))
+        for loop in (loop for loop in find(kernel.body, Parallel) if loop not in parted):
+            for tile in _awaited_by_hand(loop):
+                found.setdefault(tile, []).append(loop)
+    return found
 
 
 def common_bounds(split: Stmt, uniformity: Uniformity) -> set[Var]:
