@@ -8,6 +8,8 @@ from tests.support.against_torch import compare, random
 from tests.support.modes import AS_WRITTEN, ON_GPU, every_mode, modes
 from tilewright import TilewrightError, ops
 from tilewright.ops import _tiles
+from tilewright.ops._launch import attending
+from tilewright.ops._launch.kernels import kernel_of
 from tilewright.ops.programs.attention import attention
 from tilewright.ops.programs.attention_problem import AttentionProblem
 
@@ -68,6 +70,25 @@ def test_heads_stored_last_stay_so(device):
 
 
 @every_mode
+@pytest.mark.parametrize(("before", "after", "in_place"), [(0, 0, True), (8, 16, True), (3, 5, False), (0, 3, False)])
+@pytest.mark.parametrize("exact_sizes", [0, 4])
+def test_slices_of_a_fused_projection(device, monkeypatch, before, after, in_place, exact_sizes):
+    def sliced(attend, fused):
+        heads = fused[..., before : before + 4 * 32].unflatten(-1, (4, 32)).transpose(1, 2)
+        return attend(*heads.split((2, 1, 1), dim=1), causal=True)
+
+    def noting(program, problem, *args, **tiles):
+        pitches.append(problem.pitches)
+        return kernel_of(program, problem, *args, **tiles)
+
+    width, pitches = before + 4 * 32 + after, []
+    monkeypatch.setattr(_tiles, "EXACT_SIZES", exact_sizes)
+    monkeypatch.setattr(attending, "kernel_of", noting)
+    compare(partial(sliced, ops.attention), partial(sliced, reference), random(device, torch.float16, 2, 70, width))
+    assert set(pitches) == {(width,) * 3 if in_place else None}
+
+
+@every_mode
 def test_sizes_read_at_run_time(device, monkeypatch):
     monkeypatch.setattr(_tiles, "EXACT_SIZES", 0)
     check(tensors(device, 2, 1, 1, 40, 133, 32), causal=True)
@@ -100,6 +121,20 @@ def check_packed(device, q_lengths, k_lengths, dim=32, tolerance=None, **options
         return torch.cat([reference(*(x.transpose(0, 1) for x in s), **options).transpose(0, 1) for s in sequences])
 
     compare(lambda *inputs: ops.attention_varlen(*inputs, *starts, **options), one_by_one, *inputs, tolerance=tolerance)
+
+
+@every_mode
+def test_variable_length_of_a_fused_projection(device):
+    lengths, starts = (5, 133, 20), torch.tensor([0, 5, 138, 158], dtype=torch.int32, device=device)
+
+    def together(fused):
+        return ops.attention_varlen(*fused.split((2, 1, 1), dim=1), starts, causal=True)
+
+    def one_by_one(fused):
+        sequences = (rows.transpose(0, 1).split((2, 1, 1)) for rows in fused.split(lengths))
+        return torch.cat([reference(*inputs, causal=True).transpose(0, 1) for inputs in sequences])
+
+    compare(together, one_by_one, random(device, torch.float16, 158, 4, 32))
 
 
 @every_mode

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from math import gcd
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tilewright.diagnostics import ArgumentError
@@ -114,9 +115,9 @@ def setting(read: Callable[[], _Value]) -> _Value:
     return value
 
 
-def starts_on_word(array: Any) -> bool:
-    """Whether its address is a multiple of four, which every replay tests."""
-    return _unrecorded(arrays.describe, (array,)).address % 4 == 0
+def alignment_of(array: Any) -> int:
+    """Of its address, in bytes and up to 16, which every replay tests."""
+    return gcd(_unrecorded(arrays.describe, (array,)).address, 16)
 
 
 def forget() -> None:

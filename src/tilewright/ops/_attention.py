@@ -12,6 +12,7 @@ from tilewright.ops._arrays import (
     Array,
     contiguous,
     dtype_of,
+    element_strides,
     refuse_gradient,
     require,
     require_alike,
@@ -49,8 +50,7 @@ def attention(
     _require_keys("attention", q, k, v, (q.shape[0], None, None, q.shape[3]))
     layout = _layout(k)
     options = (layout, *_checked_options("attention", causal, window, scale, softcap), None)
-    # The copies are made here, so that autograd saves them and the gradient needs no others.
-    q, k, v = (contiguous(_ordered(array, layout)) for array in (q, k, v))
+    q, k, v = (_with_whole_rows(_ordered(array, layout), layout) for array in (q, k, v))
     return _ordered(run("attention", q, k, v, None, None, wants_gradient(q, k, v), *options)[0], layout)
 
 
@@ -146,6 +146,11 @@ def _layout(k: Array) -> str:
 
 def _ordered(array: Array, layout: str) -> Array:
     return array.swapaxes(1, 2) if layout == "bshd" else array
+
+
+def _with_whole_rows(array: Array, layout: str) -> Array:
+    """A copy that is sure to be needed is made here, so that autograd saves it and the gradient needs no other."""
+    return array if layout == "bshd" and element_strides(array)[2:] == (array.shape[3], 1) else contiguous(array)
 
 
 def _require_keys(op: str, q: Array, k: Array, v: Array, shape: tuple[int | None, ...]) -> None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from tilewright.diagnostics import ArgumentError
-from tilewright.kernel.replay import replayed, starts_on_word
+from tilewright.kernel.replay import alignment_of, replayed
 from tilewright.ops import _tiles
 from tilewright.ops._arrays import (
     Array,
@@ -16,6 +16,8 @@ from tilewright.ops._arrays import (
     element_strides,
     empty,
     gpu_of,
+    has_strides,
+    is_contiguous,
     stridable,
 )
 from tilewright.ops._launch.kernels import kernel_of
@@ -23,7 +25,7 @@ from tilewright.ops.programs.attention import attention as attention_program
 from tilewright.ops.programs.attention_backward import attention_backward as attention_backward_program
 from tilewright.ops.programs.attention_decode import DecodeProblem
 from tilewright.ops.programs.attention_decode import attention_decode as attention_decode_program
-from tilewright.ops.programs.attention_problem import AttentionProblem
+from tilewright.ops.programs.attention_problem import AttentionProblem, pitched
 from tilewright.ops.programs.fp8_decode import fp8_decode
 from tilewright.ops.programs.grid import LARGEST_SIDE
 
@@ -64,6 +66,22 @@ def _attention_problem(q: Array, k: Array, q_starts: Array, k_starts: Array, *op
     return replace(problem, batch=len(q_starts) - 1, longest=max(_tiles.power_of_two(longest), 64))
 
 
+def _pitch(array: Array) -> int | None:
+    """How far apart the rows of a "bshd" array start, if TMA can follow it."""
+    pitch = element_strides(array)[1]
+    is_aligned = pitch % 8 == 0 and alignment_of(array) == 16
+    fits = pitch >= array.shape[2] * array.shape[3] and has_strides(array, pitched(array.shape, pitch))
+    return pitch if is_aligned and fits else None
+
+
+def _in_place(problem: AttentionProblem, *inputs: Array) -> tuple[AttentionProblem, list[Array]]:
+    """Slices of one wider tensor, as a fused projection gives them, need no copy."""
+    found = [_pitch(array) if problem.layout == "bshd" and not is_contiguous(array) else None for array in inputs]
+    q, k, v = (pitch or array.shape[2] * array.shape[3] for array, pitch in zip(inputs, found))
+    readable = [array if pitch else contiguous(array) for array, pitch in zip(inputs, found)]
+    return replace(problem, pitches=(q, k, v)) if any(found) else problem, readable
+
+
 @replayed
 def attention(
     q: Array, k: Array, v: Array, q_starts: Array, k_starts: Array, keep_lse: bool, *options: Any
@@ -73,9 +91,10 @@ def attention(
     out, lse = empty(q), empty(q, problem.row_shape if keep_lse else (0,), "float32")
     if problem.batch == 0:
         return out, lse
+    problem, inputs = _in_place(problem, q, k, v)
     tiles = _tiles.attention(_tiles.card_of(q), problem.longest_q, problem.dim)
     kernel = kernel_of(attention_program, _loosened(problem), keep_lse, **tiles)
-    kernel(*map(contiguous, (q, k, v, out, lse if keep_lse else None, q_starts, k_starts)))
+    kernel(*inputs, *map(contiguous, (out, lse if keep_lse else None, q_starts, k_starts)))
     return out, lse
 
 
@@ -96,9 +115,10 @@ def attention_backward(
     gradients = empty(q), empty(k), empty(v)
     if problem.batch == 0:
         return gradients
+    problem, inputs = _in_place(problem, q, k, v)
     tiles = _tiles.attention_backward(_tiles.card_of(q), problem.dim, _loosened(problem).needs_mask(128))
     kernel = kernel_of(attention_backward_program, _loosened(problem), deterministic, **tiles)
-    kernel(*map(contiguous, (q, k, v, out, d_out, lse, *gradients, q_starts, k_starts)))
+    kernel(*inputs, *map(contiguous, (out, d_out, lse, *gradients, q_starts, k_starts)))
     return gradients
 
 
@@ -157,4 +177,4 @@ def _cache(cache: Array) -> Array:
 
 
 def _is_in_words(cache: Array) -> bool:
-    return starts_on_word(cache) and not any(stride % 4 for stride in element_strides(cache)[:3])
+    return alignment_of(cache) >= 4 and not any(stride % 4 for stride in element_strides(cache)[:3])

@@ -53,15 +53,16 @@ def attention(problem, keep_lse=False, block_m=128, block_n=128, stages=2, threa
     """`lse` receives log2 of each row's sum of exponentials. It and the starts of packed sequences may be None."""
     p = problem.symbolic()
     dim, dtype = p.dim, p.dtype
+    q_type, k_type, v_type = p.input_types()
     scale = (p.softcap or p.score_scale) * LOG2_E
     masked = p.needs_mask(block_n)
     grid = p.grid(T.ceildiv(p.longest_q, block_m), p.heads, p.batch)
 
     @T.prim_func
     def attention(
-        Q: T.Tensor(p.q_shape, dtype),
-        K: T.Tensor(p.kv_shape, dtype),
-        V: T.Tensor(p.kv_shape, dtype),
+        Q: q_type,
+        K: k_type,
+        V: v_type,
         Out: T.Tensor(p.q_shape, dtype),
         lse: T.Tensor(p.row_shape, "float32"),
         q_starts: T.Tensor((p.batch + 1,), "int32"),

@@ -32,15 +32,16 @@ def attention_backward(problem, deterministic=False, block_m=64, block_n=128, st
     """
     p = problem.symbolic()
     dim, dtype = p.dim, p.dtype
+    q_type, k_type, v_type = p.input_types()
     all_rows = p.grid(T.ceildiv(p.seq_q, ROWS), p.heads, p.q_shape[0])
     key_tiles = p.grid(T.ceildiv(p.longest_k, block_n), p.kv_heads, p.batch)
     query_tiles = p.grid(T.ceildiv(p.longest_q, block_n), p.heads, p.batch)
 
     @T.prim_func
     def attention_backward(
-        Q: T.Tensor(p.q_shape, dtype),
-        K: T.Tensor(p.kv_shape, dtype),
-        V: T.Tensor(p.kv_shape, dtype),
+        Q: q_type,
+        K: k_type,
+        V: v_type,
         Out: T.Tensor(p.q_shape, dtype),
         dOut: T.Tensor(p.q_shape, dtype),
         lse: T.Tensor(p.row_shape, "float32"),

@@ -1,6 +1,7 @@
 """What the attention programs share: the tensors' shapes, and which keys a query sees."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import tilewright.language as T
@@ -8,6 +9,11 @@ import tilewright.language as T
 from .grid import Grid
 
 LOG2_E = math.log2(math.e)
+
+
+def pitched(shape: Sequence[int], pitch: int) -> tuple[int, ...]:
+    """The strides of a "bshd" tensor whose rows start `pitch` elements apart."""
+    return shape[1] * pitch, pitch, shape[3], 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class AttentionProblem:
     """If given, `batch` sequences of up to this length lie end to end, in tensors whose batch extent is 1."""
     flat_grid: bool = False
     """Needed if there are more heads or sequences than a grid has blocks along y or z."""
+    pitches: tuple[int, int, int] | None = None
+    """In "bshd", how far apart the rows of q, of k and of v start, where they are slices of wider tensors."""
 
     def symbolic(self):
         names = [name for name in ("batch", "seq_q", "seq_k") if getattr(self, name) is None]
@@ -71,6 +79,13 @@ class AttentionProblem:
         """The shape of a tensor with one number for each query."""
         return (self.q_shape[0], self.heads, self.seq_q)
 
+    def input_types(self):
+        """The annotations of q, k and v."""
+        shapes = self.q_shape, self.kv_shape, self.kv_shape
+        if self.pitches is None:
+            return [T.Tensor(shape, self.dtype) for shape in shapes]
+        return [T.StridedTensor(s, pitched(s, pitch), self.dtype) for s, pitch in zip(shapes, self.pitches)]
+
     def ordered(self, seq, heads):
         batch = 1 if self.packed else self.batch
         return (batch, seq, heads, self.dim) if self.layout == "bshd" else (batch, heads, seq, self.dim)
@@ -96,8 +111,7 @@ class AttentionProblem:
         def view(tensor):
             axis = 1 if self.layout == "bshd" and len(tensor.shape) == 4 else 2
             shape = (tensor.shape[axis], *tensor.shape[1:])
-            strides = [math.prod(tensor.shape[inner + 1 :]) for inner in (axis, *range(1, len(shape)))]
-            return T.Tensor(shape, tensor.dtype, data=tensor.data, strides=strides)
+            return T.Tensor(shape, tensor.dtype, data=tensor.data, strides=(tensor.strides[axis], *tensor.strides[1:]))
 
         return tuple(map(view, tensors)) if self.packed else tensors
 
