@@ -82,6 +82,19 @@ def test_a_staged_row_sees_nothing_of_its_neighbours(device, dtype, cols):
 
 
 @every_mode
+@pytest.mark.parametrize("cols", [769, 1030, 2052, 2055])
+@pytest.mark.parametrize("has_affine", [True, False])
+def test_norms_of_rows_that_start_at_every_offset(device, cols, has_affine):
+    x, weight, bias = (random(device, torch.float16, *s, seed=n) for n, s in enumerate(((9, cols), (cols,), (cols,))))
+    weight, bias = (weight, bias) if has_affine else (None, None)
+    wide = [None if tensor is None else tensor.double() for tensor in (weight, bias)]
+    for op, count in (("layer_norm", 2), ("rms_norm", 1)):
+        want = getattr(torch.nn.functional, op)(x.double(), (cols,), *wide[:count], eps=1e-5)
+        got = getattr(ops, op)(x, *(weight, bias)[:count], eps=1e-5)
+        torch.testing.assert_close(got, want.half(), rtol=2e-3, atol=1e-4)
+
+
+@every_mode
 def test_a_row_as_long_as_a_vocabulary_sees_nothing_of_its_neighbours(device):
     x = random(device, torch.bfloat16, 3, 120001) * 3
     x[0], x[2] = torch.nan, -torch.inf

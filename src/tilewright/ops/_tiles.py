@@ -199,22 +199,10 @@ def staged_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:
     return {"threads": threads} if held_bytes + 1024 <= card.shared_bytes else None
 
 
-def staged_norm(card: Card, cols: int, element_bytes: int, centre: bool) -> Shape | None:
-    """None where the row is to be held in registers."""
-    if cols > LONGEST_QUICK_ROW:
-        return staged_rows(card, cols, element_bytes)
-    return {"threads": round(cols / 1344) * 32} if _is_odd_row(cols, element_bytes) and not centre else None
-
-
-def held_norm(cols: int, element_bytes: int) -> Shape:
-    if _is_odd_row(cols, element_bytes):
-        return {"threads": max(round(cols / 704), 4) * 32}
-    return held_rows(cols, element_bytes)
-
-
-def _is_odd_row(cols: int, element_bytes: int) -> bool:
-    """Of 16-bit elements, long, and starting off 16 bytes."""
-    return element_bytes == 2 and cols % 8 != 0 and 2048 < cols <= LONGEST_QUICK_ROW
+def odd_rows(cols: int, element_bytes: int) -> Shape | None:
+    """For rows of 16-bit elements that start off 16 bytes, and are each enough for a block but fit its registers."""
+    suits = element_bytes == 2 and cols % 8 != 0 and 768 < cols <= LONGEST_QUICK_ROW
+    return {"threads": max(power_of_two(cols // 48), 32)} if suits else None
 
 
 def clustered_rows(card: Card, cols: int, element_bytes: int) -> Shape | None:

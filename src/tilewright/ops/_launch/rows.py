@@ -18,6 +18,7 @@ from tilewright.ops.programs import cross_entropy as losses
 from tilewright.ops.programs import softmax as softmaxes
 from tilewright.ops.programs.layer_norm import layer_norm
 from tilewright.ops.programs.norm_backward import norm_backward as norm_backward_program
+from tilewright.ops.programs.odd_norm import odd_norm
 from tilewright.ops.programs.rms_norm import rms_norm
 from tilewright.ops.programs.staged_rows import staged_norm, staged_softmax
 
@@ -29,12 +30,22 @@ def _rows(array: Array) -> Array:
 @replayed
 def norm(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
     y, cols, size = empty(x), x.shape[-1], DTYPES[dtype_of(x)].bytes
-    if tiles := _tiles.staged_norm(_tiles.card_of(x), cols, size, centre):
-        kernel = kernel_of(staged_norm, None, cols, *map(optional_dtype, (x, weight, bias)), eps, centre, **tiles)
+    widest = max(DTYPES[dtype_of(array)].bytes for array in (x, weight, bias) if array is not None)
+    is_long = cols > _tiles.LONGEST_QUICK_ROW
+    if tiles := _tiles.staged_rows(_tiles.card_of(x), cols, size) if is_long else _tiles.odd_rows(cols, widest):
+        kernel = kernel_of(
+            staged_norm if is_long else odd_norm,
+            None,
+            cols,
+            *map(optional_dtype, (x, weight, bias)),
+            eps,
+            centre,
+            **tiles,
+        )
         kernel(_rows(x), contiguous(weight), contiguous(bias), as_rows(y))
     elif cols:
         affine = (weight, bias) if centre else (weight,)
-        dtypes, tiles = map(optional_dtype, (x, *affine)), _tiles.held_norm(cols, size)
+        dtypes, tiles = map(optional_dtype, (x, *affine)), _tiles.held_rows(cols, size)
         kernel = kernel_of(layer_norm if centre else rms_norm, None, cols, *dtypes, eps, **tiles)
         kernel(_rows(x), *map(contiguous, affine), as_rows(y))
     return y
