@@ -7,6 +7,7 @@ import tilewright
 import tilewright.language as T
 from tests.support.modes import ON_GPU, SIMULATED, every_mode, modes
 from tests.support.remarks import made, planned
+from tilewright.ir.arithmetic import ZERO, substitute
 
 DIM, KEYS = 32, 32
 
@@ -102,3 +103,21 @@ def test_a_masks_bound_is_read_only_where_the_program_reads_it(mode):
     ends = np.array([64, 10], "i4")
     mode.run(tilewright.compile(masked), np.ones((64, 64), "f2"), ends, c := np.zeros((64, 64), "f4"))
     assert (c == np.where(np.arange(64) < 10, 256, 128)).all()
+
+
+def test_the_longest_tiles_go_first_where_a_length_is_the_difference_of_two_starts():
+    @T.prim_func
+    def triangles(
+        A: T.Tensor((8192, 64), "float16"), Starts: T.Tensor((5,), "int32"), C: T.Tensor((8192, 64), "float32")
+    ):
+        with T.Kernel(32, 4, threads=128) as (bx, b):
+            a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            start, end = Starts[b], Starts[b + 1]
+            T.clear(total)
+            for t in T.Pipelined(T.ceildiv(T.min(bx * 64 + 64, end - start), 64), num_stages=2):
+                T.copy(A[start + t * 64, 0], a)
+                T.gemm(a, a, total)
+            T.copy(total, C[start + bx * 64, 0])
+
+    order = planned(tilewright.compile(triangles)).tile_order
+    assert substitute(order.positions[0], {order.number: ZERO}).value == 31

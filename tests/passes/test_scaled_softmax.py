@@ -74,3 +74,36 @@ def stored_operations(kernel):
 @pytest.mark.parametrize("wording", WORDINGS[:-1])
 def test_each_score_is_multiplied_once(wording):
     assert stored_operations(softmax(wording, -np.inf)) == ["exp2", "mul", "select", "sub"]
+
+
+def capped_softmax(cap):
+    @T.prim_func
+    def main(A: T.Tensor((N, N), "float16"), P: T.Tensor((N, N), "float32"), Peak: T.Tensor((N,), "float32")):
+        with T.Kernel(1, threads=128):
+            a = T.alloc_shared((N, N), "float16")
+            s, peak = T.alloc_fragment((N, N), "float32"), T.alloc_fragment((N,), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, s, clear_accum=True)
+            for i, j in T.Parallel(N, N):
+                s[i, j] = T.if_then_else(j <= i, T.tanh(s[i, j] / 8) * cap, -T.infinity("float32"))
+            T.reduce_max(s, peak, dim=1)
+            for i, j in T.Parallel(N, N):
+                P[i, j] = T.exp2(s[i, j] - peak[i])
+            T.copy(peak, Peak)
+
+    return tilewright.compile(main, pass_configs={"tl.enable_fast_math": True})
+
+
+@every_mode
+@pytest.mark.parametrize("cap", [30.0, -30.0])
+def test_capped_weights_are_as_written(mode, cap):
+    a = np.random.default_rng(0).integers(-1, 2, (N, N)).astype("f2")
+    mode.run(capped_softmax(cap), a, p := np.zeros((N, N), "f4"), peak := np.zeros(N, "f4"))
+    scores = np.where(np.tri(N), np.tanh(a.astype("f8") @ a / 8) * cap, -np.inf)
+    np.testing.assert_allclose(p, np.exp2(scores - scores.max(1, keepdims=True)), rtol=3e-2)
+    np.testing.assert_allclose(peak, scores.max(1), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("cap", "is_sunk"), [(30.0, True), (-30.0, False), (1e9, False)])
+def test_a_moderate_cap_is_applied_with_the_exponential(cap, is_sunk):
+    assert ("_unscaled" in capped_softmax(cap).get_kernel_source("sm_90a")) == is_sunk

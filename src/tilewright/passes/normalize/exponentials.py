@@ -71,6 +71,11 @@ def without_factor(value: Expr) -> tuple[Expr, float]:
     return value, 1.0
 
 
+def is_bounded(value: Expr) -> bool:
+    """By 1, as a soft cap is."""
+    return isinstance(value, Op) and value.name == "tanh"
+
+
 def _multiplied_out(loop: Parallel, moderate: Callable[..., set[Buffer]]) -> Iterator[Stmt]:
     names: dict[Var, Expr] = {}
 
@@ -118,10 +123,10 @@ def moderate_fragments(kernel: Kernel, bound: float, beyond: float = math.inf) -
                 return set().union(*map(behind, choices))
             case Op(name="add" | "sub" | "max" | "min" | "neg") if len(nodes(value)) < 50:
                 return set().union(*map(behind, value.args))
-            case Op() if (scaled := without_factor(value))[0] is not value and 2**-12 <= abs(
-                scaled[1]
-            ) <= LARGEST_FACTOR:
-                return behind(scaled[0])
+            case Op(name="mul" | "div"):
+                rest, factor = without_factor(value)
+                if rest is not value and 2**-12 <= abs(factor) <= (bound if is_bounded(rest) else LARGEST_FACTOR):
+                    return behind(rest)
         return named.get(value, {None})
 
     for stmt in walk(kernel.body):

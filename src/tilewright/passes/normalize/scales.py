@@ -25,7 +25,7 @@ from tilewright.ir.statements import Block, Let, Stmt, Store
 from tilewright.ir.tiles import Gemm, Parallel, Reduce, assign
 from tilewright.ir.traverse import buffers_in, contains, effects, map_blocks, map_expressions
 from tilewright.passes.context import Context
-from tilewright.passes.normalize.exponentials import LARGEST_SCORE, moderate_fragments, without_factor
+from tilewright.passes.normalize.exponentials import LARGEST_SCORE, is_bounded, moderate_fragments, without_factor
 
 FARTHEST = 16
 """How many statements a scale may move down past."""
@@ -52,7 +52,7 @@ def sink_scales(kernel: Kernel, context: Context) -> Kernel:
 
 
 def _without_scale(loop: Parallel) -> tuple[Block, Buffer, float] | None:
-    """What is left of a loop that scales a whole fragment in place, with that fragment and the factor."""
+    """What is left of a loop that scales or caps a whole fragment, with that fragment and the factor."""
     *names, store = loop.body or (None,)
     if not isinstance(store, Store) or not all(isinstance(name, Let) for name in names):
         return None
@@ -63,7 +63,7 @@ def _without_scale(loop: Parallel) -> tuple[Block, Buffer, float] | None:
             return select(value.args[0], *map(plain, value.args[1:]))
         if not (isinstance(value, Const) and abs(value.value) in (0, math.inf)):
             value, factor = without_factor(value)
-            factors.add(factor if value is own else math.nan)
+            factors.add(factor if value is own or is_bounded(value) else math.nan)
         return value
 
     if own.buffer.scope is not Scope.FRAGMENT or own.dtype is not FLOAT32 or not _covers(own, loop):

@@ -9,7 +9,7 @@ Legal when blocks are independent.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import log2, sqrt
 
@@ -108,9 +108,15 @@ def _banded(number: Expr, width: Expr, height: Expr, band: Expr | int) -> tuple[
 
 
 def _typical(expr: Expr, values: dict[Var, int]) -> int | None:
-    chosen = {var: Const(values.get(var, min(var.high, TYPICAL_SIZE)), var.dtype) for var in expr.variables}
-    result = substitute(expr, chosen)
-    return result.low if result.low == result.high else None
+    """Unknowns are of a typical size. A length may be the difference of two, so each is also tried alone."""
+
+    def given(large: Collection[Var]) -> Expr:
+        sizes = {var: max(min(var.high, TYPICAL_SIZE * (var in large)), var.low) for var in expr.variables} | values
+        return substitute(expr, {var: Const(sizes[var], var.dtype) for var in expr.variables})
+
+    if (usual := given(expr.variables)).low != usual.high:
+        return None
+    return usual.low if usual.low > 0 else max((given([var]).low for var in expr.variables), default=usual.low)
 
 
 def _bytes_of(*loads: Stmt) -> int:
