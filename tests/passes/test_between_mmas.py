@@ -334,3 +334,71 @@ def test_rows_that_pass_a_test_are_changed(mode, numbers):
 def test_a_long_row_is_tested_once():
     (guard,) = (s for s in find(lowered(doubled_rows()).body, If) if any(b.name == "peak" for b in s.condition.roots))
     assert [loop.extent.high for loop in find(guard.then, For)] == [32]
+
+
+@tilewright.jit
+def scaled_by_tensors(wording):
+    """Each step's product has a scale for each row, and one for all."""
+
+    @T.prim_func
+    def scaled_by_tensors(
+        A: T.Tensor((2 * SIDE - 3, STEPS * SIDE), "float16"),
+        Rows: T.Tensor((2 * SIDE - 3, STEPS), "float32"),
+        Whole: T.Tensor((2, STEPS), "float32"),
+        Order: T.Tensor((STEPS,), "int32"),
+        C: T.Tensor((2 * SIDE, SIDE), "float32"),
+        steps: T.int32,
+    ):
+        with T.Kernel(2, threads=128) as bx:
+            a, b = (T.alloc_shared((SIDE, SIDE), "float16") for _ in range(2))
+            part, total = (T.alloc_fragment((SIDE, SIDE), "float32") for _ in range(2))
+            scale = T.alloc_fragment((SIDE,), "float32")
+            T.clear(total)
+            for k in T.Pipelined(steps, num_stages=2):
+                step = Order[k] if wording == "through a table" else k
+                T.copy(A[bx * SIDE, step * SIDE], a)
+                T.copy(A[0, step * SIDE], b)
+                if wording != "in the sum":
+                    for i in T.Parallel(SIDE):
+                        scale[i] = Rows[bx * SIDE + i, step] * Whole[bx, step]
+                T.gemm(a, b, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(SIDE, SIDE):
+                    by = Rows[bx * SIDE + i, step] * Whole[bx, step] if wording == "in the sum" else scale[i]
+                    total[i, j] += part[i, j] * by
+            T.copy(total, C[bx * SIDE, 0])
+
+    return scaled_by_tensors
+
+
+@on_hopper
+@pytest.mark.parametrize("wording", ["in a fragment", "in the sum", "through a table"])
+def test_scales_are_read_an_iteration_early(mode, numbers, wording):
+    a, rows = numbers("float16", 2 * SIDE - 3, STEPS * SIDE), numbers("float32", 2 * SIDE - 3, STEPS)
+    whole, order = numbers("float32", 2, STEPS), np.array([3, 0, 4, 1, 2], "i4")
+    for steps in (0, 1, STEPS):
+        mode.run(scaled_by_tensors(wording), a, rows, whole, order, c := np.ones((2 * SIDE, SIDE), "f4"), steps)
+        taken = np.isin(range(STEPS), order[:steps] if wording == "through a table" else range(steps))
+        scales = rows * whole.repeat(SIDE, 0)[:-3] * taken
+        np.testing.assert_array_equal(c, np.pad((a * scales.repeat(SIDE, 1)) @ a[:SIDE].T, ((0, 3), (0, 0))))
+    assert "prefetch" in made(scaled_by_tensors(wording))
+
+
+@pytest.mark.parametrize("async_copy", [True, False])
+def test_a_producer_gathers_by_cp_async_into_all_the_stages_that_fit(async_copy):
+    @T.prim_func
+    def gathered(
+        A: T.Tensor((512, 4096), "float16"), Rows: T.Tensor((128,), "int32"), C: T.Tensor((128, 256), "float32")
+    ):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((128, SIDE), "float16"), T.alloc_shared((256, SIDE), "float16")
+            total = T.alloc_fragment((128, 256), "float32")
+            T.clear(total)
+            for k in T.Pipelined(8, num_stages=3):
+                for i, j in T.Parallel(128, SIDE):
+                    a[i, j] = A[Rows[i], k * SIDE + j]
+                T.copy(A[0, k * SIDE], b)
+                T.gemm(a, b, total, transpose_B=True)
+            T.copy(total, C)
+
+    loads = planned(tilewright.compile(gathered, pass_configs={"tl.enable_async_copy": async_copy})).loads
+    assert [(load.engine, load.versions) for load in loads] == [("cp.async", 4), ("tma", 4)]

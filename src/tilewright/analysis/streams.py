@@ -98,8 +98,13 @@ def can_lead(stream: Stream, kernel: Kernel) -> bool:
     return reads.isdisjoint(changing_in(loop, kernel)) and can_shift([stream.load], loop, kernel)
 
 
-def fetchable_loads(user: Parallel, written: frozenset[Buffer], in_subscripts: bool = False) -> list[Load]:
-    """Its outermost loads from tensors that do not change, at places that are known before it starts."""
+def fetchable_loads(
+    user: Parallel, written: frozenset[Buffer], in_subscripts: bool = False, common_too: bool = False
+) -> list[Load]:
+    """Its outermost loads from tensors that do not change, at places that are known before it starts.
+
+    Those that all its iterations have in common count only with `common_too`.
+    """
     known, roots = {*user.vars, *effects(user).uses}, [expr for stmt in walk(user.body) for expr in expressions(stmt)]
     if in_subscripts:
         roots = [index for node in nodes(*roots) if isinstance(node, Load) for index in node.args]
@@ -109,7 +114,12 @@ def fetchable_loads(user: Parallel, written: frozenset[Buffer], in_subscripts: b
         # What a pointer leads to has no bounds test, and the loop may be guarding it.
         is_fixed = all(b.scope is Scope.GLOBAL and b not in written and not b.is_address_space for b in expr.roots)
         is_fixed = is_fixed and isinstance(expr, Load) and may_load_ahead(expr, user.body)
-        if isinstance(expr, Load) and is_fixed and expr.variables <= known and expr.variables & {*user.vars}:
+        if (
+            isinstance(expr, Load)
+            and is_fixed
+            and expr.variables <= known
+            and (common_too or expr.variables & {*user.vars})
+        ):
             found[expr] = None
         else:
             roots += (arg for arg in expr.args if arg.buffers)

@@ -7,6 +7,7 @@ converted. Otherwise the consumers make those of each pipelined loop some iterat
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
@@ -63,29 +64,37 @@ def choose_engines(kernel: Kernel, found: list[Stream], context: Context) -> lis
 def with_register_loads(
     kernel: Kernel, loop: For, entries: list[Entry], found: list[Stream], context: Context
 ) -> list[Entry]:
-    """In a loop with no MMA and no tile load, what goes straight into registers is fetched an iteration early."""
-    is_simple = iteration_of(loop).predicate is TRUE and not contains(loop.body, Gemm, Role, Break, Continue)
+    """What goes straight into registers is fetched an iteration early, unless the same threads load tiles ahead.
+
+    Beside MMAs, that is only for a few scales or the like, in a loop that keeps its order and has a producer.
+    """
+    is_simple = iteration_of(loop).predicate is TRUE and not contains(loop.body, Role, Break, Continue)
     if loop.stages < 2 or loop.extent.high < 2 or not is_simple or not context.allows(Tactic.PREFETCH):
         return entries
-    if any(entry.versions for entry in entries) or any(inner.stages for inner in find(loop.body, For)):
+    if any(e.versions and e.role != "producer" for e in entries) or any(inner.stages for inner in find(loop.body, For)):
+        return entries
+    is_fed, in_order = any(e.role == "producer" for e in entries), tuple(e.stmt for e in entries) == loop.body
+    if contains(loop.body, Gemm) != is_fed or (is_fed and (not in_order or any(e.stage > 0 for e in entries))):
         return entries
     fills = {stream.load for stream in found}  # for these, versions would mean a ring of tiles
-    sizes = {entry.stmt: 0 if entry.stmt in fills else _fetched_bytes(entry.stmt, loop, kernel) for entry in entries}
-    if not 0 < sum(sizes.values()) <= MOST_FETCHED_BYTES:
+    tiles = {stream.tile for stream in found if is_fed}
+    users = (e.stmt for e in entries if e.stmt not in fills and tiles.isdisjoint(effects(e.stmt).buffers))
+    sizes = Counter({user: _fetched_bytes(user, loop, kernel, is_fed) for user in users})
+    if not 0 < sizes.total() <= (MOST_FETCHED_BYTES // 2 if is_fed else MOST_FETCHED_BYTES):
         return entries
     context.used.add(Tactic.PREFETCH)
     context.remark("prefetch", "its loads run one iteration ahead, into registers", loop.at)
     return [replace(entry, stage=-1, versions=2) if sizes[entry.stmt] else entry for entry in entries]
 
 
-def _fetched_bytes(user: Stmt, loop: For, kernel: Kernel) -> int:
+def _fetched_bytes(user: Stmt, loop: For, kernel: Kernel, common_too: bool) -> int:
     """For each thread, if the statement can have its loads made early."""
     if not isinstance(user, Parallel) or user.layout is None or not is_static(user.extents):
         return 0
     names = support(project(loop.body, [user]), [user])
     if user.layout.shape != constants(user.extents) or not all(isinstance(stmt, Let) for stmt in names):
         return 0
-    sources = fetchable_loads(user, effects(kernel).writes)
+    sources = fetchable_loads(user, effects(kernel).writes, common_too=common_too)
     if all(source.variables <= {*user.vars, *effects(loop).uses} for source in sources):
         return 0
     if not can_shift([user], loop, kernel):
@@ -181,7 +190,7 @@ def _suits_threads(kernel: Kernel, stream: Stream, context: Context) -> bool:
         return False
     if loop.layout is not None or not loop.vars or not is_static(loop.extents) or stream.tile.dtype.bits < 8:
         return False
-    if len(loop.body) != 1 or not isinstance(loop.body[0], Store) or not context.has("cp_async"):
+    if len(loop.body) != 1 or not isinstance(loop.body[0], Store):
         return False
     axis = axes_by_contiguity(loop)[0]
     sources = [a for a in contiguous_accesses(loop, axis) if isinstance(a, Load) and a.buffer.scope is Scope.GLOBAL]

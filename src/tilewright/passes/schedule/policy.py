@@ -26,6 +26,8 @@ from tilewright.passes.sync.pack_shared import pack_shared
 
 ENOUGH_IN_FLIGHT_BYTES, AMPLE_IN_FLIGHT_BYTES = 128 * 1024, 192 * 1024
 """For a multiprocessor. Every ring gets enough before any gets more."""
+ENOUGH_BLOCKS = 12
+"""For a multiprocessor. Shared memory does more good as stages than as further blocks, which a grid may not have."""
 MOST_STAGES = 8
 MOST_OWN_STAGES = 4
 SLACK_BYTES = 1024
@@ -50,9 +52,7 @@ def plan_schedule(kernel: Kernel, context: Context) -> Kernel:
             registers = budget(kernel, 1, _copies(schedule)).consumer
             overlap = Overlap(kernel, loop, ahead, registers, context)
             own = as_wished(kernel, loop, own, ahead, context) or overlap.staged(own)
-        else:
-            own = with_register_loads(kernel, loop, own, found, context)
-        entries += own
+        entries += with_register_loads(kernel, loop, own, found, context)
     listed = {entry.stmt for entry in entries}
     schedule = replace(schedule, entries=(*(entry for entry in schedule.entries if entry.stmt not in listed), *entries))
     remark_on_loads(kernel, found, schedule.loads, context)
@@ -105,7 +105,7 @@ def _with_longer_leads(kernel: Kernel, schedule: Schedule, found: list[Stream], 
     if kernel.cooperative or kernel.pool or any(entry.engine != "cp.async" for entry in schedule.entries):
         return schedule
     packed = pack_shared(expand_schedule(replace(kernel, schedule=schedule), context), context)
-    blocks = blocks_with_room(replace(packed, grid=kernel.grid), context)
+    blocks = min(blocks_with_room(replace(packed, grid=kernel.grid), context), ENOUGH_BLOCKS)
     room = shared_bytes_for(blocks, context) - packed.shared_bytes - SLACK_BYTES
     sizes = _stage_bytes(found)
     entries = list(schedule.entries)
@@ -127,10 +127,10 @@ def _stage_bytes(found: list[Stream]) -> dict[Stmt, int]:
 
 
 def _needs_l1(kernel: Kernel, schedule: Schedule) -> bool:
-    """Whether threads read tensors in a pipelined loop. Shared memory is carved out of their cache."""
-    by_tma = {entry.stmt for entry in schedule.entries if entry.engine == "tma"}
+    """Whether a pipelined loop reads tensors into registers. Shared memory is carved out of their cache."""
+    direct = {entry.stmt for entry in schedule.entries if entry.engine in ("tma", "cp.async")}
     loops = [loop for loop in find(kernel.body, For) if loop.stages]
-    others = transform(loops, lambda stmt: () if stmt in by_tma else None)
+    others = transform(loops, lambda stmt: () if stmt in direct else None)
     return any(buffer.scope is Scope.GLOBAL for buffer in effects(*others).reads)
 
 

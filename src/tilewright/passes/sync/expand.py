@@ -121,11 +121,15 @@ class _Expander:
             parts = self._parts(iteration.body)
             rows = [staging.Row(entry.stage, entry.order, tuple(parts[entry.stmt])) for entry in entries]
             return staging.in_two_stages(loop, iteration, rows, self._context)
-        if users := [entry.stmt for entry in entries if entry.stage < 0 and entry.stmt not in self._streams]:
-            sources = {user: fetchable_loads(user, self._written) for user in find(users, Parallel)}
-            return with_prefetch(replace(loop, unroll=2), sources, self.layouts)
         split = [self._streams[entry.stmt] for entry in entries if entry.role == "producer"]
-        self._streams |= {stream.load: stream for stream in joined(iteration.body, split)}
+        if users := [entry.stmt for entry in entries if entry.stage < 0 and entry.stmt not in self._streams]:
+            sources = {u: fetchable_loads(u, self._written, common_too=bool(split)) for u in find(users, Parallel)}
+            first, fetching = with_prefetch(replace(loop, unroll=2), sources, self.layouts)
+            return *first, *(self._with_rings(fetching, entries, split) if split else (fetching,))
+        return self._with_rings(loop, entries, split)
+
+    def _with_rings(self, loop: For, entries: list[Entry], split: list[Stream]) -> Block:
+        self._streams |= {stream.load: stream for stream in joined(iteration_of(loop).body, split)}
         loop = replace(loop, body=self.block(loop.body))
         if split:
             loop = with_early_wait(loop)

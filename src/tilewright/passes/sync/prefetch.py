@@ -22,8 +22,8 @@ from tilewright.passes.sync.staging import in_iteration
 Layouts = MutableMapping[Buffer, Layout | SharedLayout]
 
 
-def with_prefetch(loop: For, sources: Mapping[Parallel, list[Load]], layouts: Layouts) -> Block:
-    """`sources` has the loads to fetch, for parallel loops of each iteration that have their layouts."""
+def with_prefetch(loop: For, sources: Mapping[Parallel, list[Load]], layouts: Layouts) -> tuple[Block, For]:
+    """The first fetches, and the loop. `sources` has the loads to fetch, for parallel loops that have their layouts."""
     fetches: list[Parallel] = []
     moves: list[Stmt] = []
 
@@ -51,4 +51,4 @@ def with_prefetch(loop: For, sources: Mapping[Parallel, list[Load]], layouts: La
         return branch(less(number, loop.extent), in_iteration(fetching, number, chosen))
 
     changing = [one for one in fetches if not effects(one).uses <= effects(loop).uses]
-    return (*fetch(ZERO, fetches), replace(loop, body=(*moves, *fetch(loop.var + 1, changing), *body)))
+    return fetch(ZERO, fetches), replace(loop, body=(*moves, *fetch(loop.var + 1, changing), *body))

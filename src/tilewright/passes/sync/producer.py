@@ -109,7 +109,10 @@ class Producer:
             replace(s, body=tuple(prepared(load, s) for load in s.body)) if isinstance(s, Produce) else s
             for s in loop.body
         )
-        return with_prefetch(replace(loop, body=body), sources, self._layouts) if sources else None
+        if not sources:
+            return None
+        first, fetching = with_prefetch(replace(loop, body=body), sources, self._layouts)
+        return *first, fetching
 
     def _lookups(self, load: Parallel, fill: Produce, loop: For) -> list[Load]:
         """The loads in the subscripts of a gather, if they may run early and take few registers."""
