@@ -6,6 +6,7 @@ import pytest
 import tilewright
 import tilewright.language as T
 from tests.support.modes import SIMULATED, every_mode
+from tests.support.remarks import planned
 from tilewright.diagnostics import ExecutionError
 
 TILE = (64, 64)
@@ -85,12 +86,15 @@ def test_a_tile_is_not_refilled_while_a_store_still_reads_it(mode, numbers):
 
 
 @every_mode
-def test_a_tile_is_not_refilled_while_a_product_still_reads_it(mode, numbers):
+@pytest.mark.parametrize("by_hand", [True, False], ids=["its own waits", "the compiler's"])
+def test_a_tile_is_not_refilled_while_a_product_still_reads_it(mode, numbers, by_hand):
     @T.prim_func
     def squares(A: T.Tensor((256, 64), "float16"), C: Single):
         with T.Kernel(1, threads=128):
             tile, acc = T.alloc_shared(TILE, "float16"), T.alloc_fragment(TILE, "float32")
             T.clear(acc)
+            if by_hand:
+                T.warpgroup_commit_batch()
             for k in T.Pipelined(4, num_stages=2):
                 T.wait_wgmma(0)
                 T.copy(A[k * 64, 0], tile)
@@ -99,7 +103,8 @@ def test_a_tile_is_not_refilled_while_a_product_still_reads_it(mode, numbers):
             T.copy(acc, C)
 
     a = numbers("float16", 256, 64)
-    mode.run(tilewright.compile(squares), a, c := np.zeros(TILE, "f4"))
+    mode.run(kernel := tilewright.compile(squares), a, c := np.zeros(TILE, "f4"))
+    assert (planned(kernel).producer is None) == by_hand
     np.testing.assert_array_equal(c, sum(x @ x.T for x in np.split(a.astype("f4"), 4)))
 
 

@@ -8,20 +8,20 @@ import tilewright.language as T
 from tests.support.modes import every_mode
 from tests.support.remarks import lowered, made, planned
 from tilewright.ir.expr import Const
-from tilewright.ir.statements import For
-from tilewright.ir.traverse import find, kernels, walk
+from tilewright.ir.statements import For, If
+from tilewright.ir.traverse import effects, find, kernels, walk
 from tilewright.nvidia.moves import AsyncCopy, AsyncWait, Prefetch, VectorMove
 from tilewright.nvidia.sync import Barrier, SetRegisters
 from tilewright.ops.programs.gemm import gemm
 
 
 @tilewright.jit
-def turned_sum(blocks, steps, stages=0, dtype="float32"):
+def turned_sum(blocks, steps, stages=0, dtype="float32", threads=128):
     """Each block adds up its tiles, transposed. The tensor ends within the last."""
 
     @T.prim_func
     def turned_sum(A: T.Tensor((blocks, steps * 32 - 3, 32), dtype), B: T.Tensor((blocks, 32, 32), dtype)):
-        with T.Kernel(blocks, threads=128) as block:
+        with T.Kernel(blocks, threads=threads) as block:
             tile, total = T.alloc_shared((32, 32), dtype), T.alloc_fragment((32, 32), dtype)
             T.clear(total)
             for step in T.Pipelined(steps, num_stages=stages):
@@ -358,3 +358,46 @@ def test_consumers_ask_for_registers_only_once_the_producer_has_given_them():
     asking, giving = (stmt for stmt in walk(program.body) if isinstance(stmt, SetRegisters))
     order = [stmt for stmt in walk(program.body) if isinstance(stmt, SetRegisters | Barrier)]
     assert order[order.index(asking) - 1].threads is order[order.index(giving) + 1].threads is Const(384)
+
+
+def test_one_large_block_hides_no_latency_by_itself():
+    assert "warm_cache" in made(turned_sum(2, 9, threads=1024))
+
+
+def test_a_lead_takes_memory_from_small_blocks_that_a_grid_may_not_have():
+    (load,) = planned(turned_sum(T.dynamic("blocks"), 9, stages=2, threads=64)).loads
+    assert load.versions > 2
+
+
+@every_mode
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_ragged_round_loads_with_the_others(mode, numbers, in_place):
+    @T.prim_func
+    def kernel(A: T.Tensor((1792,), "float32"), B: T.Tensor((1792,), "float32"), C: T.Tensor((1,), "float32")):
+        with T.Kernel(1, threads=128):
+            row, total = T.alloc_fragment((1792,), "float32"), T.alloc_fragment((1,), "float32")
+            for j in T.Parallel(1792):
+                row[j] = (B if in_place else A)[j] * 2
+                B[j] = row[j]
+            T.reduce_sum(row, total, dim=0)
+            T.copy(total, C)
+
+    a = numbers("float32", 1792)
+    mode.run(compiled := tilewright.compile(kernel), a, b := a.copy(), c := np.zeros(1, "f4"))
+    np.testing.assert_array_equal([*b, *c], [*2 * a, 2 * a.sum()])
+    first = next(loop for loop in find(lowered(compiled).body, For) if find(loop.body, VectorMove))
+    assert ("B" in {buffer.name for buffer in effects(first).writes}) == in_place
+
+
+@every_mode
+def test_a_short_loop_is_tested_once_at_a_tensors_end(mode):
+    @T.prim_func
+    def kernel(A: T.Tensor((300,), "int32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(128):
+                for j in T.serial(3):
+                    A[i * 3 + j] = i
+
+    mode.run(compiled := tilewright.compile(kernel), a := np.zeros(300, "i4"))
+    np.testing.assert_array_equal(a, np.arange(300) // 3)
+    assert not any(find(loop.body, If) for loop in find(lowered(compiled).body, For))

@@ -6,10 +6,13 @@ import pytest
 import tilewright
 import tilewright.language as T
 from tests.support.modes import every_mode
+from tests.support.remarks import lowered, missed
 from tilewright import cuda
 from tilewright.analysis.costs import bank_passes, sectors
-from tilewright.ir.traverse import kernels
+from tilewright.ir.statements import If
+from tilewright.ir.traverse import find, kernels
 from tilewright.layout import SharedLayout
+from tilewright.nvidia.moves import VectorMove
 from tilewright.report.accesses import accesses
 
 
@@ -192,3 +195,61 @@ def test_both_short_axes_of_small_matrices_reduce_within_a_warp(mode, numbers):
     mode.run(kernel := tilewright.compile(centre), a, b)
     np.testing.assert_array_equal(b, a - a.sum(1, keepdims=True))
     assert "__syncthreads" not in kernel.get_kernel_source("sm_90a")
+
+
+@every_mode
+def test_rows_that_are_written_out_one_by_one_stay_in_registers(mode, numbers):
+    @T.prim_func
+    def sums(A: T.Tensor((2, 3, 1024), "float16"), B: T.Tensor((2,), "float32")):
+        with T.Kernel(1, threads=128):
+            parts, total = T.alloc_fragment((2, 1024), "float32"), T.alloc_fragment((2,), "float32")
+            T.clear(parts)
+            for step in T.serial(3):
+                for j in T.Parallel(1024):
+                    parts[0, j] += A[0, step, j]
+                    parts[1, j] += A[1, step, j]
+            T.reduce_sum(parts, total, dim=1)
+            T.copy(total, B)
+
+    mode.run(kernel := tilewright.compile(sums), a := numbers("float16", 2, 3, 1024), b := np.zeros(2, "f4"))
+    np.testing.assert_array_equal(b, a.astype("f4").sum((1, 2)))
+    assert "fragment_in_registers" not in missed(kernel)
+    assert "A" in {move.source.buffer.name for move in find(lowered(kernel).body, VectorMove)}
+
+
+@every_mode
+def test_a_row_that_is_worked_on_often_is_not_padded_to_whole_vectors(mode, numbers):
+    @T.prim_func
+    def peaks(A: T.Tensor((160,), "float32"), B: T.Tensor((6,), "float32")):
+        with T.Kernel(1, threads=32):
+            row, peak = T.alloc_fragment((160,), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(A, row)
+            for step in T.serial(6):
+                T.reduce_max(row, peak, dim=0)
+                B[step] = peak[0]
+                for j in T.Parallel(160):
+                    row[j] = T.if_then_else(row[j] == peak[0], -1, row[j])
+
+    a = np.random.default_rng(0).permutation(160).astype("f4")
+    mode.run(kernel := tilewright.compile(peaks), a, b := np.zeros(6, "f4"))
+    np.testing.assert_array_equal(b, range(159, 153, -1))
+    assert "float row[5];" in kernel.get_kernel_source("sm_90a")
+
+
+@every_mode
+@pytest.mark.parametrize("width", [128, 8], ids=["along one row", "over several"])
+def test_a_tile_is_gathered_at_a_stride_with_no_branch(mode, numbers, width):
+    @T.prim_func
+    def patches(A: T.Tensor((16, 128 // width, 2 * width - 3), "float16"), B: T.Tensor((64, 128), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 128), "float16")
+            for i, j in T.Parallel(64, 128):
+                tile[i, j] = A[i % 16, j // width, j % width * 2 + i // 16 - 2]
+            T.copy(tile, B)
+
+    a, (i, j) = numbers("float16", 16, 128 // width, 2 * width - 3), np.ogrid[:64, :128]
+    mode.run(kernel := tilewright.compile(patches), a, b := np.ones((64, 128), "f2"))
+    np.testing.assert_array_equal(b, np.pad(a, ((0, 0), (0, 0), (2, 3)))[i % 16, j // width, j % width * 2 + i // 16])
+    assert not find(lowered(kernel).body, If)
+    stores = [move for move in find(lowered(kernel).body, VectorMove) if move.target.buffer.name == "tile"]
+    assert {move.size_bytes for move in stores} == {4 if width == 128 else 16}

@@ -8,7 +8,7 @@ import pytest
 import tilewright
 import tilewright.language as T
 from tests.fuzz import on_host
-from tests.support.modes import every_mode
+from tests.support.modes import ON_GPU, every_mode
 from tilewright.cuda.compiler import find_compiler
 from tilewright.ops.programs.gemm import gemm
 from tilewright.ops.programs.staged_rows import staged_softmax
@@ -271,3 +271,31 @@ def test_an_array_stays_in_registers_under_a_test_of_its_index(mode):
     mode.run(compiled := tilewright.compile(kernel), a, b)
     assert b.tolist() == [28, 28, 92, 92] * 32
     assert compiled.resources("sm_90a")[0].stack_bytes == 0
+
+
+@pytest.mark.parametrize(("dtype", "joint"), [("int64", " || "), ("int32", " | ")])
+def test_a_long_division_is_made_only_where_the_program_makes_it(dtype, joint):
+    @T.prim_func
+    def kernel(A: T.Tensor((32,), dtype), by: T.int32):
+        with T.Kernel(1, threads=32):
+            value = A[tx := T.get_thread_binding()]
+            if value < 0 or value // by == 1:
+                A[tx] = 0
+
+    assert joint in kernel_text(tilewright.compile(kernel))
+
+
+@pytest.mark.parametrize("where", ["compiled", pytest.param("run", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "name"), [("float16", "half"), ("bfloat16", "bfloat16")])
+def test_cudas_own_conversions_give_their_bits(dtype, name, where):
+    @T.prim_func
+    def kernel(A: T.Tensor((32,), "float32"), B: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            B[tx] = T.call_extern(dtype, f"__float2{name}_rz", A[tx])
+
+    compiled = tilewright.compile(kernel)
+    assert "tw::to_" not in kernel_text(compiled) and compiled.cubin("sm_80")
+    if where == "run":
+        ON_GPU[0].run(compiled, np.full(32, 2 - 2.0**-20, "f4"), b := np.zeros(32, "f4"))
+        np.testing.assert_array_equal(b, 2 - 2.0 ** (-10 if dtype == "float16" else -7))

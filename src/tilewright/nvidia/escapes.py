@@ -5,6 +5,7 @@ In that CUDA, a narrow float is a struct that converts to and from `float`. The 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from tilewright.diagnostics import ExecutionError
@@ -148,4 +149,7 @@ def _foreign_argument(out: Writer, operand: Expr | TensorMap) -> str:
 
 
 def _foreign_result(out: Writer, call: str, dtype: DType) -> str:
+    for own, name in ((FLOAT16, "half"), (BFLOAT16, "bfloat16")):
+        if dtype is own and re.match(rf"__(float|double)2{name}(_r[nzud])?\(", call):  # CUDA's, whose type is known
+            return f"{out.type(dtype)}(__{name}_as_ushort({call}))"
     return convert(out, f"float({call})", FLOAT32, dtype) if dtype in NUMBERS else call

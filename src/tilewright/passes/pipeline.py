@@ -24,6 +24,7 @@ from tilewright.passes.lower.fast_math import approximate_math
 from tilewright.passes.lower.group_barriers import name_group_barriers
 from tilewright.passes.lower.host_values import hoist_host_values
 from tilewright.passes.lower.lane_tests import lift_lane_tests
+from tilewright.passes.lower.loads_first import load_ragged_rounds_first
 from tilewright.passes.lower.lookups import name_lookups
 from tilewright.passes.lower.loop_copies import copy_loops_for_warpgroups
 from tilewright.passes.lower.mma_chains import chain_mmas
@@ -56,6 +57,7 @@ from tilewright.passes.normalize.loop_axes import follow_tile_axes
 from tilewright.passes.normalize.loop_forms import tidy_loops
 from tilewright.passes.normalize.masks import skip_masks
 from tilewright.passes.normalize.operands import keep_operands_in_registers
+from tilewright.passes.normalize.own_waits import take_over_mma_waits
 from tilewright.passes.normalize.row_passes import multiply_in_passes
 from tilewright.passes.normalize.scales import sink_scales
 from tilewright.passes.normalize.spare_barriers import drop_spare_barriers
@@ -107,6 +109,7 @@ _NORMALIZE = (
     place_launch_wait,
     fit_clusters,
     stage_handshakes,
+    take_over_mma_waits,
     remove_exits,
     unify_counters,
     collect_thread_loads,
@@ -180,6 +183,7 @@ _LOWER = (
     pack_lanes,
     choose_registers,
     read_ahead,
+    load_ragged_rounds_first,
     batch_loads,
     limit_unrolling,
     free_registers,

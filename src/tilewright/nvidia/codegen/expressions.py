@@ -5,11 +5,11 @@ from __future__ import annotations
 from math import prod
 
 from tilewright.cuda.architecture import Architecture
-from tilewright.ir.arithmetic import fits, maximum, minimum
+from tilewright.ir.arithmetic import fits, maximum, minimum, nodes
 from tilewright.ir.buffers import Buffer, is_always_safe
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT16, INT32, INT64, POINTER, DType
 from tilewright.ir.expr import Address, Const, Element, Expr, Intrinsic, Load, Op, Sum, Var
-from tilewright.ir.operators import COMPARISONS, SYMBOLS
+from tilewright.ir.operators import COMPARISONS, DIVISIONS, SYMBOLS
 from tilewright.ir.printer import Names
 from tilewright.ir.program import TensorMap
 from tilewright.ir.sums import join, linear, split
@@ -131,8 +131,8 @@ class ExpressionWriter(Writer):
         return scalar.operator(self, expr, [self.operand(arg) for arg in expr.args])
 
     def test(self, test: Expr) -> str:
-        """Where its sides read no memory, `&&` is `&`: NVRTC may keep a branch for each part of each test."""
-        if isinstance(test, Op) and test.name in ("and", "or", "not") and is_always_safe(test):
+        """Where its sides are cheap and safe, `&&` is `&`: NVRTC may keep a branch for each part of each test."""
+        if isinstance(test, Op) and test.name in ("and", "or", "not") and is_always_safe(test) and not _divides(test):
             sides = list(map(self.test, test.args))
             return f"(!{sides[0]})" if test.name == "not" else f"({f' {SYMBOLS[test.name]} '.join(sides)})"
         return self.operand(test)
@@ -218,3 +218,9 @@ class ExpressionWriter(Writer):
                 else f"({operands[0]} & {by.value - 1})"
             )
         return scalar.division(self, op, width, operands)
+
+
+def _divides(test: Op) -> bool:
+    """Whether its last side has a division of 64-bit data, which is slow for just the values that tests keep out."""
+    divisions = (node for node in nodes(test.args[-1]) if isinstance(node, Op) and node.name in DIVISIONS)
+    return any(d.dtype is not INDEX and d.dtype.bits == 64 and not isinstance(d.args[1], Const) for d in divisions)

@@ -243,9 +243,10 @@ class _Distributor:
         )
         if 0 < rounds.low == rounds.high <= UNROLLED_ROUNDS * (2 if moves or starves else 1):
             return (For(turn, rounds, body, "unrolled", at=loop.at),)
-        return (
-            For(turn, rounds, body, unroll=UNROLLED_ROUNDS if moves else UNROLLED_ROUNDS // 2 * starves, at=loop.at),
-        )
+        unroll = UNROLLED_ROUNDS if moves else UNROLLED_ROUNDS // 2 * starves
+        if starves and all(buffer.scope is Scope.SHARED for buffer in effects(loop).writes):
+            unroll *= 2  # the whole block waits for a tile
+        return (For(turn, rounds, body, unroll=unroll, at=loop.at),)
 
     def _register(self, element: Element, first_thread: int) -> Expr:
         """Along an axis that is spread, all threads use the same register, so the first thread's will do."""

@@ -16,9 +16,8 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
-from tilewright.analysis.liveness import may_jump
 from tilewright.ir.buffers import Buffer, Scope
-from tilewright.ir.expr import Const, Load
+from tilewright.ir.expr import Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, If, Let, Loop, Stmt
 from tilewright.ir.traverse import (
@@ -27,9 +26,7 @@ from tilewright.ir.traverse import (
     contains,
     effects,
     find,
-    is_read_only,
     read_by,
-    renew,
     transform,
     walk,
 )
@@ -41,17 +38,15 @@ from tilewright.nvidia.sync import Barrier, LaunchControl, LaunchWait
 from tilewright.nvidia.tma import PrefetchMap
 from tilewright.nvidia.warp import Shuffle
 from tilewright.passes.context import Context
-from tilewright.passes.rewriting import temporary
+from tilewright.passes.lower.loads_first import inputs_of, with_loads_first
 
-MOST_HELD_BYTES = 128
-"""Of the loads that a thread makes ahead of a loop."""
 _SETTING_UP = (If, Let, Shuffle, PrefetchMap, MbarrierInit, MbarrierInitFence, Barrier)
 
 
 def start_early(kernel: Kernel, context: Context) -> Kernel:
     if not context.has("dependent_launch") or kernel.cooperative or not _is_all_in_sight(kernel, context):
         return kernel
-    inputs = frozenset(b for b in effects(kernel).reads if b.scope is Scope.GLOBAL and is_read_only(b, kernel))
+    inputs = inputs_of(kernel)
     body = transform(kernel.body, lambda stmt: _with_loads_first(stmt, inputs))
     if _Crossings(inputs).any_in(body):
         return kernel
@@ -78,29 +73,9 @@ def _only_sets_up(stmt: Stmt) -> bool:
 
 def _with_loads_first(loop: Stmt, inputs: frozenset[Buffer]) -> Block | None:
     """A short unrolled loop makes its vector loads before its first store, as ptxas does with read-only ones."""
-    if not isinstance(loop, For) or loop.kind != "unrolled" or not isinstance(loop.extent, Const):
+    if not isinstance(loop, For) or loop.kind != "unrolled" or inputs.isdisjoint(effects(loop).reads):
         return None
-    if inputs.isdisjoint(effects(loop).reads):
-        return None
-    is_plain = all(isinstance(stmt, VectorMove) for stmt in find(loop.body, Instruction))
-    if not is_plain or may_jump(loop.body) or not _Crossings(inputs).any_in((loop,)):
-        return None
-    names = [stmt for stmt in loop.body if isinstance(stmt, Let) and not stmt.value.buffers]
-    loads: list[Stmt] = []
-    body, held_bytes = list(loop.body), 0
-    for place, move in enumerate(loop.body):
-        if isinstance(move, VectorMove) and move.source and move.source.buffer.root in inputs:
-            count = move.size_bytes * 8 // (dtype := move.target.buffer.dtype).bits
-            if move.target.buffer.scope is not Scope.LOCAL or any(index.buffers for index in move.source.args):
-                return None
-            held = temporary(f"{move.source.buffer.root.name}_held", loop.extent.high * count, dtype)
-            loads.append(replace(move, target=held.address(loop.var * count)))
-            body[place] = replace(move, source=held.address(loop.var * count))
-            held_bytes += held.size_bytes
-    ahead = replace(loop, body=(*names, *loads))
-    if not 0 < held_bytes <= MOST_HELD_BYTES or not effects(ahead).uses <= effects(loop).uses:
-        return None
-    return *renew((ahead,)), replace(loop, body=tuple(body))
+    return with_loads_first(loop, inputs) if _Crossings(inputs).any_in((loop,)) else None
 
 
 class _Crossings:

@@ -10,7 +10,9 @@ and so does one around all of a serial loop's body, whose iterations NVRTC would
 from __future__ import annotations
 
 from dataclasses import replace
+from math import lcm
 
+from tilewright.analysis.accesses import is_short
 from tilewright.analysis.conditions import conjuncts, margin
 from tilewright.ir.arithmetic import all_of, at_most
 from tilewright.ir.expr import Expr, Op, Var
@@ -37,7 +39,9 @@ def _lifted(loop: Stmt) -> Block | None:
                 return None
             sides = ((replace(store, value=value),) for value in values)
             return _lifted(replace(loop, body=branch(test, *sides)))
-        case For(kind="unrolled", body=(If() as only,)) if all(isinstance(s, Let | Store | If) for s in walk((only,))):
+        case For(body=(If() as only,)) if loop.kind == "unrolled" or is_short(loop):
+            if not all(isinstance(stmt, Let | Store | If) for stmt in walk((only,))):
+                return None
             test = all_of(_coarsened(part, loop.var) for part in conjuncts(only.condition))
         case _:
             return None
@@ -62,5 +66,5 @@ def _is_computed(value: Expr) -> bool:
 def _coarsened(test: Expr, lane: Var) -> Expr:
     if lane not in test.variables or (gap := margin(test)) is None:
         return test
-    found = coarse_and_fine(*split(gap - 1), _COARSEST)
+    found = coarse_and_fine(*split(gap - 1), lcm(_COARSEST, lane.high + 1))
     return at_most(0, found[1]) if found and lane in found[2].variables else test

@@ -246,7 +246,10 @@ class Vectorizer:
     def _bounds(self, body: Block) -> dict[Expr, list[Expr]]:
         """The tests that bound the lane, each with the conditions without which its own loads may not be made."""
         found: dict[Expr, list[Expr]] = {}
+        fills_tile = all(buffer.scope is Scope.SHARED for buffer in effects(*body).writes)
         for use in (use for use in _uses(body, ()) if use.element.buffer.scope is not Scope.LOCAL):
+            if fills_tile and self._is_gathered(use.element, body):
+                continue  # a second form would keep such loads from being in flight together
             for place, test in enumerate(use.path):
                 if test in found or self._lane not in test.variables or margin(test) is None:
                     continue
@@ -255,6 +258,10 @@ class Vectorizer:
                 if self._is_fixed(test, body, but_for_lane=True) and all(self._is_fixed(t, body) for t in guards):
                     found[test] = guards
         return found
+
+    def _is_gathered(self, element: Element, body: Block) -> bool:
+        is_own = element.buffer.scope is Scope.GLOBAL and self._lane in element.variables
+        return is_own and self._start(element, body) is None
 
     def _realign(self, body: Block, realigner: Realigner) -> Block:
         loads: list[Stmt] = []

@@ -8,7 +8,7 @@ from itertools import product as cartesian
 from math import gcd, prod
 from typing import TypeVar
 
-from tilewright.analysis.accesses import axes_by_contiguity, contiguous_accesses, long_loops
+from tilewright.analysis.accesses import axes_by_contiguity, contiguous_accesses, elements, long_loops
 from tilewright.analysis.costs import Costs, index_work
 from tilewright.ir.arithmetic import ONE, ZERO, all_of, at_most, ceildiv, less, maximum, product, substitute
 from tilewright.ir.buffers import Scope, constants, is_static, unflatten
@@ -16,6 +16,7 @@ from tilewright.ir.expr import Const, Element, Expr, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
 from tilewright.ir.statements import Block, Stmt, Store
+from tilewright.ir.sums import split
 from tilewright.ir.tiles import Parallel
 from tilewright.ir.traverse import branch, contains, find, substitute_in
 from tilewright.layout import Digit, Layout
@@ -30,6 +31,8 @@ MOST_UNROLLED = 256
 HEAVY_INDICES = 12
 """Operations for an element."""
 CLEARLY = 1.1
+MOST_PADDING = 1.5
+"""Beyond this multiple of a fragment's elements, shorter runs may waste less than they cost."""
 T = TypeVar("T")
 
 
@@ -112,6 +115,8 @@ def rivals(
     width = gcd(first.extent if (first.axis, first.stride) == (order[0], 1) else 1, vector_width(along[order[0]]))
     for narrower in _narrower(width, along[order[0]], any(long_loops(loop.body) for loop in loops)):
         yield tiled_layout(layout.shape, layout.group, order, narrower)
+    if prod(layout.padded_shape) > MOST_PADDING * prod(layout.shape):
+        yield from (tiled_layout(layout.shape, layout.group, order, width // by) for by in (2, 4, 8) if by <= width)
 
     def longest_run(axis: int, most: int) -> int:
         aligned = min(aligned_width([loop], axes[axis], context) for loop, axes in loops.items())
@@ -203,6 +208,8 @@ def spread_cheaply(loop: Parallel, group: range, context: Context, costs: Costs)
     # A longer run than a tensor's alignment can serve may still pay, by sharing the work of finding a row.
     if is_heavy := index_work(plain, plain.layout) > HEAVY_INDICES * width:
         widths.append(vector_width(along[order[0]]))
+    elif width > 2 and any(_is_strided(access, loop.vars[order[0]]) for access in elements(loop.body, Scope.GLOBAL)):
+        widths.append(2)
     others = [spread(loop, group, context, other) for other in widths if other != width]
     if is_static(loop.extents) and any(along[axis] for axis in order[1:]):
         shape, own_axes = constants(loop.extents), {loop: sorted(order)}
@@ -217,6 +224,12 @@ def spread_cheaply(loop: Parallel, group: range, context: Context, costs: Costs)
         return work / prod(choice.layout.shape)
 
     return cheapest(plain, others, cost)
+
+
+def _is_strided(element: Element, var: Var) -> bool:
+    """Whether neighbouring iterations reach it a few bytes apart, so that lanes had better be neighbours too."""
+    step = split(element.buffer.offset(element.args))[0].get(var, 0)
+    return 1 < step <= VECTOR_BYTES // element.dtype.bytes
 
 
 def spread(loop: Parallel, group: range, context: Context | None, width: int = 0) -> Parallel:

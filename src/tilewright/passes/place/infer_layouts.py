@@ -20,7 +20,7 @@ from tilewright.analysis.thread_groups import encloses, groups_using, statements
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.buffers import Buffer, Scope, constants, is_static
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Const, Expr, Load
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.ir.tiles import Combine, Copy, Gemm, Parallel, Reduce, Scan
@@ -139,8 +139,12 @@ def _shares_rows(loops: list[Parallel], along: int, axis: int) -> bool:
 def _walked_axes(accesses: list[Access]) -> dict[Parallel | Buffer, set[int]]:
     """The axes that a serial loop walks, and those of loops and fragments that correspond to them."""
     walked: dict[Parallel | Buffer, set[int]] = defaultdict(set)
+    places: dict[tuple[Parallel, Buffer, int], Expr] = {}
     for access in accesses:
         walked[access.buffer] |= access.walked_axes
+        for axis, index in enumerate(access.element.args) if access.paired_axes else ():
+            if isinstance(index, Const) and places.setdefault((access.loop, access.buffer, axis), index) is not index:
+                walked[access.buffer].add(axis)  # such a loop, written out
         # Iterations that walk the same few elements may as well share a thread.
         steps = prod(access.buffer.static_shape[axis] for axis in access.walked_axes)
         loop = access.loop
@@ -265,6 +269,8 @@ class _Inference:
         alike = [user for user in users if user.extents == loop.extents and order]
         memory = [element for user in alike for element in contiguous_accesses(user, order[0])]
         width = min(vector_width(memory), aligned_width(alike, order[0], self._context)) if order else 1
+        if order and not memory and self._walked[loop]:
+            width = self._width_for_walkers(loop, order[0])
         # An axis that is reduced stays next to the first, if one warp then has both and can shuffle.
         reduced = (stmt.axis for stmt in self._reductions if order and stmt.source.buffer.shape == loop.extents)
         near = {axis for axis in reduced if (loop.extents[order[0]] * loop.extents[axis]).high <= WARP * width}
@@ -282,6 +288,13 @@ class _Inference:
                 if self._is_legal(loop, layout) and (in_runs or not memory or access.is_store):
                     candidates += [layout] * (layout.register_count <= 2 * coalesced.register_count or access.is_store)
         return min(candidates, key=lambda layout: self._cost(loop, layout)) if len(candidates) > 1 else coalesced
+
+    def _width_for_walkers(self, loop: Parallel, axis: int) -> int:
+        """The run that suits the loops which take this one's fragments a row at a time."""
+        along = ((a.buffer, at) for a in self._accesses[loop] for own, at in a.paired_axes if own == axis)
+        users = [(u.loop, own) for b, at in along for u in self._users[b] for own, its in u.paired_axes if its == at]
+        runs = ((contiguous_accesses(user, own), aligned_width([user], own, self._context)) for user, own in users)
+        return max((min(vector_width(memory), aligned) for memory, aligned in runs), default=1)
 
     def _followers(self, loop: Parallel) -> dict[Parallel | Buffer, list[int]]:
         """The open loops and fragments that would take this loop's layout as it is, each with where its axes go."""

@@ -35,7 +35,7 @@ from tilewright.passes.place.coalescing import spread
 from tilewright.passes.schedule.register_budget import blocks_with_room
 
 HIDING_THREADS = 512
-"""A multiprocessor with more threads than this has other work while some of them wait."""
+"""A multiprocessor with more threads than this, in several blocks, has other work while some of them wait."""
 MOST_PREFETCHES = 16
 """Of one thread, in one place."""
 FARTHEST = 64
@@ -86,7 +86,8 @@ class _Site(Value):
 
 
 def warm_cache(kernel: Kernel, context: Context) -> Kernel:
-    if blocks_with_room(kernel, context) * kernel.threads > HIDING_THREADS or not contains(kernel.body, *_WAITS):
+    blocks = blocks_with_room(kernel, context)
+    if (blocks > 1 and blocks * kernel.threads > HIDING_THREADS) or not contains(kernel.body, *_WAITS):
         return kernel
     by_hand = (copy for copy in find(context.program.body, Copy) if copy.mode != "sync")
     if (kernel.schedule and kernel.schedule.producer) or not all(copy.target.is_whole for copy in by_hand):
