@@ -62,6 +62,21 @@ def test_an_asynchronous_copy_waits_for_other_threads_that_read_its_tile(mode):
     same(y, x[0, 0, ::-1] + x[1, 1, ::-1] + x[2, 2, ::-1])
 
 
+@every_mode
+def test_a_copy_of_part_of_its_layout_keeps_its_threads(mode):
+    @jit(pass_configs=NO_BARRIERS)
+    def kernel(x: ints(8, 64), y: ints(64), columns: T.int32):
+        with T.Kernel(1, threads=64):
+            tile, t = T.alloc_shared((8, 64), "int32"), T.get_thread_binding()
+            T.async_copy(x[:, 0:columns], tile[:, 0:columns], loop_layout=by_columns())
+            T.ptx_wait_group(0)
+            if t < columns:
+                y[t] = tile[5, t]
+
+    mode.run(kernel, x := count(8, 64), y := zeros(64, dtype="int32"), 40)
+    same(y[:40], x[5, :40])
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_a_copy_that_each_thread_makes_for_itself_gets_no_barrier(arch):
     @T.prim_func

@@ -79,10 +79,7 @@ class Moment:
         stmt = self.site.collective
         if not isinstance(stmt, Parallel | Copy) or (layout := stmt.layout) is None:
             return None
-        if (
-            tuple(extent.high for extent in (stmt.as_loop() if isinstance(stmt, Copy) else stmt).extents)
-            != layout.shape
-        ):
+        if isinstance(stmt, Parallel) and tuple(extent.high for extent in stmt.extents) != layout.shape:
             return None
         start = (
             layout.first_thread

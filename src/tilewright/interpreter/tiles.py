@@ -17,16 +17,18 @@ from tilewright.interpreter.synchronization import Mbarrier
 from tilewright.ir.buffers import Region, Scope
 from tilewright.ir.dtypes import FLOAT32, INT32, DType
 from tilewright.ir.tiles import Copy, Gemm, Reduce, Scan, identity
+from tilewright.layout import Layout
 from tilewright.nvidia import meaning, sparsity
 
 _SINGLE_THREADED_PRODUCT = 1 << 18
 
 
 class Tile:
-    """A region whose origin and extents are known. It `is_dealt` if a layout says which thread moves each element."""
+    """A region whose origin and extents are known. A `layout` says which thread moves each element."""
 
-    def __init__(self, lanes: Threads, region: Region, is_dealt: bool = False) -> None:
-        self.lanes, self.at, self.dtype, self._is_dealt = lanes, lanes.at, region.buffer.dtype, is_dealt
+    def __init__(self, lanes: Threads, region: Region, layout: Layout | None = None) -> None:
+        self.lanes, self.at, self.dtype = lanes, lanes.at, region.buffer.dtype
+        self._axes, self._layout = list(region.axes), layout
         self.place = place = lanes.place(region.buffer)
         origin = [lanes.uniform(start, f"the origin of a tile of {region.buffer.name}") for start in region.origin]
         self.shape = [max(lanes.uniform(side, f"an extent of {region.buffer.name}"), 0) for side in region.extents]
@@ -61,7 +63,11 @@ class Tile:
         return f"[{', '.join(f'{start}:{start + side}' for start, side in zip(origin, self.shape))}]"
 
     def _iterations(self) -> Any:
-        return np.arange(math.prod(self.shape)).reshape(self.shape)[self.inner].ravel() if self._is_dealt else None
+        """The number of each element within the layout, which may be larger than the tile."""
+        if self._layout is None:
+            return None
+        offsets = np.indices(self.shape)[self._axes]
+        return np.ravel_multi_index(tuple(offsets), self._layout.shape, mode="clip")[self.inner].ravel()
 
     def read(self, copied: bool = False) -> Any:
         """Possibly a live view. Values that are only `copied` may be undefined without harm."""
@@ -101,7 +107,7 @@ class Tile:
 
 
 def copy(lanes: Threads, stmt: Copy) -> None:
-    source, target = (Tile(lanes, region, stmt.layout is not None) for region in (stmt.source, stmt.target))
+    source, target = (Tile(lanes, region, stmt.layout) for region in (stmt.source, stmt.target))
 
     def move() -> None:
         target.write(meaning.convert(source.read(copied=True), source.dtype, target.dtype))
