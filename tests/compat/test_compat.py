@@ -93,6 +93,19 @@ def test_module_paths_and_a_real_tvm(python, tmp_path):
     assert "<string>:23: Tilewright does not have tilelang.carver.template.MatmulTemplate" in last, last
 
 
+def test_a_library_may_wrap_a_private_method_as_it_is_imported(python):
+    script = """
+        import tilewright.compat
+        tilewright.compat.install()
+        from tilelang.jit.adapter.base import BaseKernelAdapter as Adapter
+        original = Adapter._legalize_result_idx
+        Adapter._legalize_result_idx = lambda *arguments: original(*arguments)
+        print(hasattr(Adapter, "_another"))
+    """
+    done = python("-c", textwrap.dedent(script))
+    assert done.stdout == "False\n", done.stderr
+
+
 def test_the_target_names_a_compute_version():
     from tilewright.compat.paths.contrib import nvcc
     from tilewright.compat.paths.utils.target import determine_target

@@ -27,10 +27,12 @@ _INTRINSICS = {"make_mma_swizzle_layout": "tilewright.layout:make_swizzled_layou
 _HINTS = _LAYOUTS | {name: f"{hints.__name__}:{name}" for name in dir(hints) if name.startswith("make_")}
 _LANGUAGE = {"*": "tilewright.language"}
 _INTERNALS = """_ffi_api cuda.intrinsics.macro.mma_sm120_macro_generator
-cuda.intrinsics.macro.wgmma_macro_generator engine.lower ir jit.abi jit.adapter jit.adapter.nvrtc
+cuda.intrinsics.macro.wgmma_macro_generator engine.lower ir jit.abi jit.adapter jit.adapter.base jit.adapter.nvrtc
 jit.adapter.nvrtc.adapter jit.adapter.nvrtc.include_paths jit.adapter.tvm_ffi jit.adapter.wrapper language.eager
 language.eager.ast language.tir.exports rocm utils.language tvm.script tvm.script.ir_builder
 tvm.script.ir_builder.base"""
+_WRAPPED = {"_legalize_result_idx"}
+"""Private methods that libraries wrap on import, to work around TileLang's faults."""
 _SPARSE = {
     name: f"tilewright.sparse:{name}" for name in ("GROUP_CONFIG", "compress", "get_e_factor", "get_e_replicate_factor")
 }
@@ -83,7 +85,7 @@ def unsupported(name: str) -> Any:
         raise ProgramError(f"Tilewright does not have {name}", Position(caller.f_code.co_filename, caller.f_lineno))
 
     def member(kind: type, wanted: str) -> Any:
-        if wanted.startswith("_") or not wanted.isupper():
+        if wanted not in _WRAPPED and (wanted.startswith("_") or not wanted.isupper()):
             raise AttributeError(f"Tilewright does not have {name}.{wanted}")
         return unsupported(f"{name}.{wanted}")
 
