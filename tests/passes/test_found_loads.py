@@ -113,6 +113,22 @@ def masked_within_the_tensor(x, tile, k):
             tile[i, j] = 0
 
 
+@case("cp.async", lambda x, k: x.B[box(x.Rows, k)])
+def gathered_by_a_fragment_that_is_used_again(x, tile, k):
+    rows = T.alloc_fragment((N,), "int32")
+    T.copy(x.Rows[k * N : (k + 1) * N], rows)
+    for i, j in T.Parallel(N, N):
+        tile[i, j] = x.B[rows[i], j]
+    T.copy(x.Rows[:N], rows)
+    T.copy(rows, x.table)
+
+
+@case("cp.async", lambda x, k: x.B[box(x.Rows, k)] * (k * N + np.arange(N) < 200)[:, None])
+def gathered_up_to_a_length(x, tile, k):
+    for i, j in T.Parallel(N, N):
+        tile[i, j] = T.if_then_else(k * N + i < 200, x.B[x.Rows[k * N + i], j], 0)
+
+
 @case("registers", lambda x, k: box(x.Packed, k) * box(x.Scale, k)[:, None], stage=-1)
 def staged_and_scaled(x, tile, k):
     packed = T.alloc_shared((N, N), "int8")
@@ -148,6 +164,16 @@ def gathered_by_a_changed_table_under_a_guard(x, tile, k):
         x.table[i] //= 2
     for i, j in T.Parallel(N, N):
         tile[i, j] = T.if_then_else(i < 8, x.B[i, j], x.B[x.table[i - 8], j])
+
+
+@case(None, lambda x, k: x.B[box(x.Rows, k) // 2])
+def gathered_by_a_changed_fragment(x, tile, k):
+    rows = T.alloc_fragment((N,), "int32")
+    T.copy(x.Rows[k * N : (k + 1) * N], rows)
+    for i in T.Parallel(N):
+        rows[i] //= 2
+    for i, j in T.Parallel(N, N):
+        tile[i, j] = x.B[rows[i], j]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -10,6 +10,7 @@ from tests.support.modes import every_mode
 from tests.support.remarks import lowered
 from tilewright.ir.traverse import contains, find
 from tilewright.nvidia.escapes import Extern
+from tilewright.nvidia.moves import VectorMove
 from tilewright.nvidia.tma import TensorStore
 
 N = 64
@@ -267,3 +268,28 @@ def test_a_scaled_exponent_keeps_its_value_under_fast_math(mode):
     a = np.array([-np.inf, -3, -1, 0, 0.5, 1, 2, 3], "f4")
     mode.run(kernel, a, b := np.ones((3, 8), "f4"), 0.5)
     np.testing.assert_allclose(b, [np.exp((a - 3) / 2), np.exp(a / 4 + 1), np.zeros(8)], rtol=1e-5)
+
+
+@tilewright.jit
+def stored_on_both_sides():
+    @T.prim_func
+    def both(A: T.Tensor((N, N), "float32"), Rows: T.Tensor((N,), "int32"), B: T.Tensor((N, N), "float32")):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(N, N):
+                if Rows[i] > j:
+                    B[i, j] = A[i, j // Rows[i]]
+                else:
+                    B[i, j] = -1
+
+    return both
+
+
+def test_a_store_on_both_sides_of_a_branch_is_a_vector():
+    assert contains(lowered(stored_on_both_sides()).body, VectorMove)
+
+
+@every_mode
+def test_each_side_of_such_a_branch_is_computed_only_where_it_is_taken(mode, numbers):
+    a, rows, b = numbers("float32", N, N), np.arange(N, dtype="i4"), np.zeros((N, N), "f4")
+    mode.run(stored_on_both_sides(), a, rows, b)
+    np.testing.assert_array_equal(b, np.where(rows[:, None] > rows, a[:, :1], -1))

@@ -99,6 +99,7 @@ class _Normalizer:
         parts: list[_Part] = []
         for stmt in (part for whole in block for part in self._apart(whole)):
             fills = self._fills(stmt)
+            staged = {tile: fill for tile, fill in staged.items() if tile not in effects(stmt).writes}
             if not stmt.collective or isinstance(stmt, Copy):
                 stmt = self._reading_through(stmt, staged)
             if fills and len(fills) == 1 and (source := self._staging(fills[0], staged)):
@@ -156,7 +157,8 @@ class _Normalizer:
     def _staging(self, fill: Fill, staged: Staged) -> Fill | None:
         """What the tile holds from now on, in terms of tensors that do not change."""
         tile = fill.buffer
-        if fill.guard is not TRUE or fill.region != tile.whole or self._writers[tile] > 1 or tile in self._viewed:
+        may_change = self._writers[tile] > 1 and tile.scope is not Scope.FRAGMENT  # by another role, at any time
+        if fill.guard is not TRUE or fill.region != tile.whole or may_change or tile in self._viewed:
             return None
         value = self._through_passing(fill, staged)
         is_fixed = all(buffer.scope is Scope.GLOBAL and buffer not in self._written for buffer in value.roots)

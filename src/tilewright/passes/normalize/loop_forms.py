@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from tilewright.analysis.accesses import elements, only_contributes, told_apart
-from tilewright.ir.arithmetic import ONE, all_of, less
+from tilewright.ir.arithmetic import ONE, all_of, less, select
 from tilewright.ir.buffers import Buffer, Scope, is_static
 from tilewright.ir.expr import Element, Expr, Op, Var
 from tilewright.ir.program import Kernel
@@ -45,7 +45,7 @@ def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
             return map_blocks(loop, without_continue)  # a barrier can follow a branch, but not a jump
         if not isinstance(loop, Parallel):
             return None
-        loop = replace(loop, body=without_continue(loop.body))
+        loop = replace(loop, body=transform(without_continue(loop.body), _as_one_store))
         single = {var: extent - 1 for var, extent in zip(loop.vars, loop.extents) if extent is ONE}
         loop = replace(loop, body=substitute_in(loop.body, single)) if single else loop
         loop = _within_fragments(loop) if is_static(loop.extents) else _with_constant_extents(loop)
@@ -57,6 +57,15 @@ def tidy_loops(kernel: Kernel, context: Context) -> Kernel:
 
     body = map_elements(kernel.body, views, through_base) if views else kernel.body
     return replace(kernel, body=transform(transform(body, _apart), rule))
+
+
+def _as_one_store(stmt: Stmt) -> Stmt | None:
+    """An element of a tensor that both sides of a branch store is stored in any case, and so can join a vector."""
+    match stmt:
+        case If(then=(Store() as first,), otherwise=(Store() as second,)) if first.target is second.target:
+            if first.target.buffer.scope is Scope.GLOBAL:
+                return replace(first, value=select(stmt.condition, first.value, second.value))
+    return None
 
 
 def _apart(loop: Stmt) -> Block | None:

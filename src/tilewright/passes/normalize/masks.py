@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from tilewright.analysis.accesses import may_load_ahead
 from tilewright.analysis.conditions import throughout
+from tilewright.analysis.streams import streams
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir.arithmetic import FALSE, TRUE, all_of, negate, nodes, rewriter
 from tilewright.ir.buffers import Scope
@@ -30,10 +31,13 @@ HIDDEN = -1e4
 
 
 def skip_masks(kernel: Kernel, context: Context) -> Kernel:
+    if not contains(kernel.body, Gemm):
+        return kernel
     uniformity = Uniformity(kernel)
+    loads = {stream.load for stream in streams(kernel)}  # in two forms, one could not run ahead
 
     def specialize(loop: Stmt) -> Block | None:
-        if not isinstance(loop, Parallel):
+        if not isinstance(loop, Parallel) or loop in loads:
             return None
         extents, inside = dict(zip(loop.vars, loop.extents)), effects(loop)
         outcomes: dict[Expr, Expr] = {}
