@@ -231,3 +231,56 @@ def test_products_stored_to_windows_that_overlap_keep_their_order(mode):
     a = np.random.default_rng(0).integers(-2, 3, (3, 64, 64)).astype("float16")
     mode.run(tilewright.compile(kernel), a, y := np.zeros((80, 64), "float32"))
     np.testing.assert_array_equal(y, np.concatenate([(a[0] @ a[0])[:8], (a[1] @ a[1])[:8], a[2] @ a[2]]))
+
+
+@tilewright.jit
+def streamed_and_viewed(use):
+    @T.prim_func
+    def viewed(A: T.Tensor((256, 64), "float16"), B: T.Tensor((256, 128), "uint8"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, raw = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 128), "uint8")
+            b, acc = T.view(raw, (64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            flat, part = T.view(raw, (4096,), "float16"), T.Tensor((64,), "float16", data=raw.data)
+            T.clear(acc)
+            for k in T.Pipelined(4, num_stages=3):
+                T.copy(A[k * 64, 0], a)
+                T.copy(B[k * 64, 0], raw)
+                if use == "changed":
+                    for i, j in T.Parallel(64, 64):
+                        b[i, j] += 1
+                if use in ("operand", "changed"):
+                    T.gemm(a, b, acc)
+                elif use == "elements":
+                    for i, j in T.Parallel(64, 64):
+                        acc[i, j] += flat[j * 64 + i]
+                else:
+                    T.gemm(a, a, acc)
+                    for i, j in T.Parallel(64, 64):
+                        acc[i, j] += flat[j * 64 + i] if use == "beside" else part[j]
+            T.copy(acc, C)
+
+    return viewed
+
+
+VIEWED_USES = {
+    "operand": lambda a, b: a @ b,
+    "changed": lambda a, b: a @ (b + 1),
+    "elements": lambda a, b: b.swapaxes(1, 2),
+    "beside": lambda a, b: a @ a + b.swapaxes(1, 2),
+    "part": lambda a, b: a @ a + b[:, :1],
+}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("use", VIEWED_USES)
+def test_a_tile_is_loaded_ahead_if_its_views_are_of_all_of_it(use, arch):
+    (schedule,) = streamed_and_viewed(use).schedule(arch)
+    assert any(entry.name == "raw" and entry.versions > 1 for entry in schedule.loads) == (use != "part")
+
+
+@every_mode
+@pytest.mark.parametrize("use", VIEWED_USES)
+def test_a_view_shows_its_own_iterations_tile(mode, numbers, use):
+    a, b, c = numbers("float16", 256, 64), numbers("float16", 256, 64), np.zeros((64, 64), "f4")
+    mode.run(streamed_and_viewed(use), a, b.view("u1"), c)
+    np.testing.assert_array_equal(c, VIEWED_USES[use](*(x.astype("f4").reshape(4, 64, 64) for x in (a, b))).sum(0))

@@ -49,7 +49,7 @@ def _streams(kernel: Kernel, block: Block, loop: For | None) -> Iterator[Stream]
             uses = [later for later in span if tile in effects(later).buffers]
             if (
                 uses
-                and not any(view.base is tile for view in buffers_in(uses))
+                and all(view.is_whole_view for view in buffers_in(uses) if view.base is tile)
                 and not may_jump(span[: span.index(uses[-1]) + 1])
                 and not any(is_asynchronous(use) and tile in effects(use).reads for use in walk(uses))
                 and not is_live_after(kernel.body, uses[-1], tile)

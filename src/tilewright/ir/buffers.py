@@ -84,6 +84,12 @@ class Buffer:
         return self.base or self
 
     @property
+    def is_whole_view(self) -> bool:
+        """Whether it has all its root's bits, in their order."""
+        bits, root_bits = (product(buffer.shape) * buffer.dtype.bits for buffer in (self, self.root))
+        return bits is root_bits and self.declared_strides is None and self.offset_bytes == 0
+
+    @property
     def may_overlap_itself(self) -> bool:
         """Whether different indices may name one element."""
         if self.base is None or self.declared_strides is None:

@@ -72,6 +72,6 @@ def _obstacle(load: Stmt, tile: Buffer, stream: Stream | None, loop: For, kernel
             "part of it may keep its old values", "fill all of it at once, with zeros where nothing is read"
         )
     return Obstacle(
-        "it is used through a view, before this load or outside this block",
+        "it is used through a view of part of it, before this load or outside this block",
         "load it under no condition of its own, and use it by its own name later in the same iteration",
     )

@@ -76,7 +76,9 @@ class _Expander:
             ring = self._ring(group, entries, span)
             versions = {stream.tile: own for stream, own in zip(group, ring.buffers, strict=True)}
             self.layouts.update({own: self.layouts[tile] for tile, own in versions.items() if tile in self.layouts})
-            for stmt in block[block.index(first) : block.index(last) + 1]:
+            uses = block[block.index(first) : block.index(last) + 1]
+            versions |= {v: replace(v, base=versions[v.root]) for v in buffers_in(uses) if v.base in versions}
+            for stmt in uses:
                 parts[stmt] = list(replace_buffers(parts[stmt], versions))
             fill = replace_buffers([load for entry in entries for load in self._on_engine(entry)], versions)
             prefetches = any(entry.role == "producer" and entry.stage < 0 for entry in entries)

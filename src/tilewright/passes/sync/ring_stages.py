@@ -12,7 +12,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.rings import Ring
 from tilewright.ir.statements import Block, Stmt
 from tilewright.ir.tiles import Reduce, Scan
-from tilewright.ir.traverse import map_elements, operand_fields, transform
+from tilewright.ir.traverse import buffers_in, map_elements, operand_fields, transform
 
 
 def stacked(ring: Ring) -> dict[Buffer, Buffer]:
@@ -20,6 +20,10 @@ def stacked(ring: Ring) -> dict[Buffer, Buffer]:
 
 
 def in_stage(block: Iterable[Stmt], stacks: Mapping[Buffer, Buffer], stage: Expr) -> Block:
+    block = tuple(block)
+    views = {view: stacks[view.root] for view in buffers_in(block) if view.base in stacks}
+    stacks = {**stacks, **{v: replace(v, shape=(base.shape[0], *v.shape), base=base) for v, base in views.items()}}
+
     def move(value: Any) -> Any:
         if isinstance(value, Region) and value.buffer in stacks:
             return Region(stacks[value.buffer], (stage, *value.origin), (ONE, *value.extents))
