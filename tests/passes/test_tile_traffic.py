@@ -83,7 +83,7 @@ def test_loads(mode, numbers, load):
     a[150:] *= load != "masked loop"
     np.testing.assert_array_equal(c, a @ b)
     produced = [(e.name, e.versions) for e in planned(kernel).loads if e.role == "producer"]
-    assert (produced == [("a", 3), ("b", 3)]) == (load != "masked loop")
+    assert produced == [("a", 3), ("b", 3)]
 
 
 @on_hopper
