@@ -52,6 +52,38 @@ def test_a_narrow_intermediate_wraps_at_a_name_or_a_conversion(mode):
     same(y, [44, 44, 44, 300, 300, 300, 300, 300])
 
 
+NEGATIONS = {
+    "minus": lambda x: -x,
+    "from zero": lambda x: 0 - x,
+    "times": lambda x: x * -1,
+    "quotient": lambda x: x // -1,
+    "complement": lambda x: ~x + 1,
+    "absolute": lambda x: abs(x),
+    "in 32 bits": lambda x: -T.int32(x),
+    "in 64 bits": lambda x: -T.int64(x),
+    "unsigned": lambda x: T.uint16(-T.uint16(x)),
+    "by its bits": lambda x: T.reinterpret("int16", T.uint16(-T.int32(x))),
+}
+
+
+@every_mode
+@pytest.mark.parametrize("negate", NEGATIONS.values(), ids=NEGATIONS)
+def test_the_least_int16_is_its_own_negation_wherever_it_is_used(mode, negate):
+    @jit
+    def kernel(x: T.Tensor((1,), "int16"), narrow: T.Tensor((1,), "int16"), y: T.Tensor((4,), "int64")):
+        with T.Kernel(1, threads=1):
+            negated = T.int16(negate(x[0]))
+            narrow[0] = negated
+            y[0] = negated
+            y[1] = negated > 0
+            y[2] = negated >> 3
+            y[3] = T.max(negated, x[0])
+
+    mode.run(kernel, np.array([-32768], "int16"), narrow := zeros(1, dtype="int16"), y := zeros(4, dtype="int64"))
+    same(narrow, [-32768])
+    same(y, [-32768, 0, -4096, -32768])
+
+
 SUMS = {
     "a hash of an index": lambda x, i: i * 1103515245 + 12345,
     "a hash of data": lambda x, i: x * 1103515245 + i,

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from tilewright.ir import dtypes, ranges
 from tilewright.ir.arithmetic import fits
-from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, DType
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT16, INT32, INT64, DType
 from tilewright.ir.expr import Const, Expr, Op
 from tilewright.ir.operators import DIVISIONS, OPERATORS, SYMBOLS, operator_on
 from tilewright.nvidia.base import Writer
@@ -32,6 +32,7 @@ HALF_OPERATORS = {
     "fma": "fma.rn",
 }
 """Those that have an instruction for 16-bit floats. With `.rn`, ptxas fuses none of them."""
+_MAY_NEGATE = ("neg", "abs", "add", "sub", "mul", "pow", "floordiv", "truncdiv")
 _Operand = TypeVar("_Operand")
 _CONVERSION_NAMES = {"int32": "int", "uint32": "uint", "int64": "ll", "index": "ll", "uint64": "ull"}
 
@@ -155,7 +156,15 @@ def _integer(out: Writer, op: Op, dtype: DType, operands: list[str]) -> str:
         text = f"{out.helper('abs', f'template <class Int> TW_INLINE Int $NAME(Int x) {{ {body} }}')}({listed})"
     else:
         text = listed if name == "abs" and dtype.kind != "int" else _plain(out, name, dtype, operands)
+    if may_wrap and dtype.bits == 16 and name in _MAY_NEGATE:
+        text = _kept_wide(out, text)
     return convert(out, text, INT32, dtype) if dtype.bits < 8 else f"({c_type}){text}" if c_type else text
+
+
+def _kept_wide(out: Writer, text: str) -> str:
+    """Keeps arithmetic in 32 bits until it is cut to 16. Where `neg.s16` of -32768 is widened, ptxas gives 32768."""
+    definition = 'TW_INLINE int $NAME(int x) { asm("" : "+r"(x)); return x; }'
+    return f"{out.helper('kept_wide', definition)}({text})"
 
 
 def _power(out: Writer) -> str:
@@ -236,6 +245,8 @@ def reinterpret(out: Writer, text: str, source: DType, target: DType) -> str:
         return f"__uint_as_float({text})" if target is FLOAT32 else f"__longlong_as_double({text})"
     if target.bits < 8:
         return f"({out.type(target)}){convert(out, f'(int){text}', INT32, dtypes.UINT4 if target.is_float else target)}"
+    if target is INT16 and source is dtypes.UINT16:
+        text = _kept_wide(out, text)
     return text if source is target else f"({out.type(target)}){text}"
 
 
@@ -248,6 +259,8 @@ def cast(out: Writer, text: str, value: Expr, target: DType) -> str:
         return convert(out, f"{function}({text})", FLOAT32, target)
     if value.dtype.is_integer and target in NARROW_FLOATS and max(-value.low, value.high) <= 2**24:
         return convert(out, f"(float){text}", FLOAT32, target)
+    if target is INT16 and not value.dtype.is_float and not fits(value, INT16):
+        return f"({out.type(target)}){_kept_wide(out, f'(int){text}')}"
     return convert(out, text, stored_type(value), target)
 
 
