@@ -107,3 +107,26 @@ def test_the_oldest_driver_is_one_that_can_launch(fake_driver):
     assert "upgrade the NVIDIA driver to 520.61.05" in install_advice(cuda.parse_architecture("sm_80"))
     with pytest.raises(TilewrightError, match="upgrade the NVIDIA driver"):
         tilewright.compile(column_sums)(gpu.array(np.zeros((4, 1024), "f4")), gpu.array(np.zeros(1024, "f4")))
+
+
+@pytest.mark.parametrize("name", ["sm_90a", "sm_120"])
+@pytest.mark.parametrize(
+    "negate",
+    [
+        lambda x: T.int16(-x),
+        lambda x: T.int16(~x + 1),
+        lambda x: T.int16(-T.int64(x)),
+        lambda x: -T.int32(x) << 16 >> 16,
+    ],
+)
+def test_no_negation_that_ptxas_would_widen_wrongly(name, negate):
+    if name == "sm_120" and cuda.find_compiler("sm_80").version < (12, 8):
+        pytest.skip("needs NVRTC 12.8")
+
+    @T.prim_func
+    def negated(x: T.Tensor((1,), "int16"), y: T.Tensor((1,), "int64")):
+        with T.Kernel(1, threads=1):
+            y[0] = negate(x[0])
+
+    source = tilewright.compile(negated).get_kernel_source(arch=name)
+    assert "neg.s16" not in cuda.find_compiler(name).compile(source, name).ptx

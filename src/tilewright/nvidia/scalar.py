@@ -261,6 +261,9 @@ def cast(out: Writer, text: str, value: Expr, target: DType) -> str:
         return convert(out, f"(float){text}", FLOAT32, target)
     if target is INT16 and not value.dtype.is_float and not fits(value, INT16):
         return f"({out.type(target)}){_kept_wide(out, f'(int){text}')}"
+    if value.dtype in (INT16, dtypes.UINT16) and target.bits > 16 and out.arch.capability >= (10, 0):
+        # For Blackwell, NVRTC also narrows arithmetic whose operands it knows to have 16 bits.
+        return convert(out, _kept_wide(out, text), INT32, target)
     return convert(out, text, stored_type(value), target)
 
 
