@@ -321,3 +321,34 @@ def test_an_int32_stays_one_where_its_value_is_worked_out(mode, limit):
 
     mode.run(kernel, np.full(4, 5, "uint32"), np.full(4, 200, "uint8"), y := zeros(3, 4, dtype="int64"))
     same(y[:, :3], [[0] * 3, [400] * 3, [1] * 3])
+
+
+OVERFLOWS = {
+    "a hash": (lambda s: (s * 1103515245 + 12345) % 1000, 468),
+    "a hash's sign": (lambda s: s * 1103515245 > 0, 0),
+    "a hash of a mask": (lambda s: (0xFFFF & s) * 1103515245, -865327877),
+    "a hash of a maximum": (lambda s: T.max(s, 1) * 1103515245, -865327877),
+    "a hash of a quotient": (lambda s: T.ceildiv(s, 1) * 1103515245, -865327877),
+    "a sum that goes into 64 bits": (lambda s: s * 100000 * 100000 + 1, 70000000001),
+    "a sum that is divided first": (lambda s: s * 100000 * 100000 // 8, 160065408),
+    "a square": (lambda s: (s + 99999) * (s + 99999), 1411265444),
+    "a power": (lambda s: s**20, -1199696159),
+    "a shift": (lambda s: s << 30, -(2**30)),
+    "a shift past the width": (lambda s: s << 63, 0),
+    "a wide literal": (lambda s: s * 2654435769, 7 * 2654435769),
+}
+
+
+@every_mode
+@pytest.mark.parametrize("blocks", [1, 2], ids=["proved", "computed"])
+def test_an_int32_overflows_alike_whether_or_not_its_value_is_worked_out(mode, blocks):
+    @jit
+    def kernel(y: T.Tensor((blocks, 2, len(OVERFLOWS) + 1), "int64")):
+        with T.Kernel(blocks, threads=1) as block:
+            seed = block + 7
+            for n, (function, _) in enumerate(OVERFLOWS.values()):
+                y[block, 0, n], y[block, 1, n] = function(seed), function(block + 7)
+            y[block, 0, -1], y[block, 1, -1] = int(min(seed, 7)) << 30, int(min(block + 7, 7)) << 30
+
+    mode.run(kernel, y := zeros(blocks, 2, len(OVERFLOWS) + 1, dtype="int64"))
+    same(y[0], [[*(value for _, value in OVERFLOWS.values()), -(2**30)]] * 2)

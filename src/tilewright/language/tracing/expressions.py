@@ -17,7 +17,7 @@ from tilewright.language.builder import Builder, error, here
 from tilewright.language.control import branches, loops
 from tilewright.language.entry.dependencies import recorder
 from tilewright.language.tracing.names import Names
-from tilewright.language.values.scalars import Scalar, binary, is_scalar, to_condition, unwrap, wrap
+from tilewright.language.values.scalars import Scalar, binary, is_scalar, keeping_kind, to_condition, unwrap, wrap
 from tilewright.language.values.vectors import each_lane, is_vector
 
 OPERATORS: dict[type, str] = {
@@ -69,7 +69,7 @@ def _folding(builtin: Any, combine: Callable[[Any, Any], Any]) -> Callable[..., 
     def call(*args: Any, **kwargs: Any) -> Any:
         items = list(args[0]) if len(args) == 1 else args
         if kwargs or not any(isinstance(item, Scalar) for item in items):
-            return builtin(items, **kwargs)
+            return keeping_kind(builtin(items, **kwargs), *items)
         return reduce(combine, items)
 
     return call
@@ -79,7 +79,7 @@ def _converting(builtin: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and branches.is_run_time(args[0]):
             return args[0] if builtin is int and args[0]._expr.dtype.is_integer else args[0].astype(builtin)
-        return builtin(*args, **kwargs)
+        return keeping_kind(builtin(*args, **kwargs), *args)
 
     return call
 

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from tilewright.diagnostics import suggest
-from tilewright.ir.dtypes import INT32, POINTER
+from tilewright.ir.dtypes import POINTER
 from tilewright.ir.expr import Const
 from tilewright.language.buffers.tensors import Array, Tile, Variable, store
 from tilewright.language.builder import Builder, error
@@ -17,7 +17,7 @@ from tilewright.language.entry.dependencies import recorder
 from tilewright.language.tracing.cells import ABSENT, Assignment, Cell, same_if_present, way_out
 from tilewright.language.tracing.holders import WHOLE
 from tilewright.language.values.naming import named
-from tilewright.language.values.scalars import Folded, Scalar, is_scalar
+from tilewright.language.values.scalars import Scalar, folded, is_scalar
 from tilewright.language.values.vectors import Vector, VectorVariable, store_lanes
 
 
@@ -134,10 +134,7 @@ def by_value(name: str, value: Any) -> Any:
         return Vector([Scalar(named(name, lane._read())) for lane in value._lanes])
     if not isinstance(value, Scalar) or value._expr.dtype is POINTER:
         return value
-    expr = value._read()
-    if isinstance(expr, Const) and expr.dtype is INT32:
-        return Folded(expr.value)
-    return Scalar(named(name, expr))
+    return folded(Scalar(named(name, value._read())))
 
 
 def _is_run_time(value: Any) -> bool:

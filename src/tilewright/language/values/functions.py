@@ -24,6 +24,7 @@ from tilewright.language.values.scalars import (
     binary,
     convert,
     is_scalar,
+    keeping_kind,
     operate,
     promote_to_float,
     type_of,
@@ -45,7 +46,7 @@ def _truncated(a: int, b: int) -> int:
 
 def _binary(name: str, on_ints: Callable[[int, int], int], a: Any, b: Any) -> Any:
     """Python integers give a Python integer, so that host code can use the same functions."""
-    return on_ints(operator.index(a), operator.index(b)) if _are_ints(a, b) else binary(name, a, b)
+    return keeping_kind(on_ints(operator.index(a), operator.index(b)), a, b) if _are_ints(a, b) else binary(name, a, b)
 
 
 def floordiv(a: Integer, b: Integer) -> Any:

@@ -11,6 +11,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT32, INT64, PO
 from tilewright.ir.expr import Const, Expr, Op, Var
 from tilewright.ir.integers import as_index
 from tilewright.ir.operators import COMPARISONS
+from tilewright.ir.statements import Let
 from tilewright.language import dtypes
 from tilewright.language.builder import active, error
 from tilewright.language.values.naming import named
@@ -152,26 +153,39 @@ def show(expr: Expr) -> str:
     return text if len(text) < 60 else text[:56] + " ..."
 
 
-def _keeping_kind(name: str) -> Any:
-    def method(*operands: Any) -> Any:
-        result = getattr(int, name)(*operands)
-        return Folded(result) if type(result) is int else result
+def _as_int32(name: str) -> Any:
+    def method(self: Folded, *others: Any) -> Any:
+        if len(others) > 1 or not all(isinstance(other, int) for other in others):
+            return getattr(int, name)(self, *others)
+        return folded(getattr(Scalar(Const(int(self), INT32)), name)(*others))
 
     return method
 
 
 class Folded(int):
-    """A run-time integer whose value the compiler has worked out. As an index, it never counts from the end."""
+    """A run-time `int32` whose value the compiler has worked out. As an index, it never counts from the end."""
 
-    __add__, __radd__, __sub__, __rsub__ = map(_keeping_kind, ("__add__", "__radd__", "__sub__", "__rsub__"))
-    __mul__, __rmul__, __neg__, __invert__ = map(_keeping_kind, ("__mul__", "__rmul__", "__neg__", "__invert__"))
-    __floordiv__, __mod__, __rfloordiv__ = map(_keeping_kind, ("__floordiv__", "__mod__", "__rfloordiv__"))
-    __rmod__, __lshift__, __rlshift__ = map(_keeping_kind, ("__rmod__", "__lshift__", "__rlshift__"))
-    __rshift__, __and__, __or__, __xor__ = map(_keeping_kind, ("__rshift__", "__and__", "__or__", "__xor__"))
+    __add__, __radd__, __sub__, __rsub__ = map(_as_int32, ("__add__", "__radd__", "__sub__", "__rsub__"))
+    __mul__, __rmul__, __neg__, __abs__ = map(_as_int32, ("__mul__", "__rmul__", "__neg__", "__abs__"))
+    __floordiv__, __mod__, __rfloordiv__ = map(_as_int32, ("__floordiv__", "__mod__", "__rfloordiv__"))
+    __rmod__, __lshift__, __rlshift__ = map(_as_int32, ("__rmod__", "__lshift__", "__rlshift__"))
+    __rshift__, __rrshift__, __invert__ = map(_as_int32, ("__rshift__", "__rrshift__", "__invert__"))
+    __and__, __or__, __xor__, __pow__ = map(_as_int32, ("__and__", "__or__", "__xor__", "__pow__"))
+    __rand__, __ror__, __rxor__ = map(_as_int32, ("__rand__", "__ror__", "__rxor__"))
     dtype = dtypes.from_ir(INT32)
 
     def astype(self, dtype: Any) -> Scalar:
         return Scalar(Const(int(self), INT32)).astype(dtype)
+
+
+def folded(value: Scalar) -> Scalar | Folded:
+    return Folded(value._expr.value) if isinstance(value._expr, Const) and value._expr.dtype is INT32 else value
+
+
+def keeping_kind(result: Any, *operands: Any) -> Any:
+    """What Python made of static operands, which is still an `int32` if one of them was."""
+    is_int32 = any(isinstance(each, Scalar | Folded) and type_of(each) is INT32 for each in operands)
+    return Folded(result) if is_int32 and type(result) is int and holds(INT32, result) else result
 
 
 def is_scalar(value: object) -> bool:
@@ -257,7 +271,7 @@ def meeting_type(*values: Any, wraps: bool = False) -> DType:
 
 def _is_literal(value: Any) -> bool:
     """An `int32` keeps its dtype, even where the compiler has worked out its value."""
-    return not holds(INT32, value) if isinstance(value, Folded) else not isinstance(value, Scalar)
+    return not isinstance(value, Scalar | Folded)
 
 
 def promote(*values: Any) -> list[Expr]:
@@ -298,9 +312,25 @@ def operate(name: str, *values: Any, dtype: DType | None = None) -> Scalar:
         return _in_32_bits(name, values, operands)
     if name in COMPARISONS:
         return wrap(_compare(name, *operands))
+    if dtype is INT32 and _overflows_in_folding(name, operands):
+        operands = [operand if _is_literal(value) else _as_data(operand) for value, operand in zip(values, operands)]
     if name not in (*_WRAPPING, "shl") and any(map(integers.is_long_count, operands)):
         return wrap(cast(apply(name, *(cast(as_index(operand), INT64) for operand in operands)), dtype))
     return wrap(apply(name, *operands))
+
+
+def _overflows_in_folding(name: str, operands: list[Expr]) -> bool:
+    if name not in ("add", "sub", "mul") or not all(isinstance(operand, Const) for operand in operands):
+        return False
+    return not fits(apply(name, *(cast(operand, INDEX) for operand in operands)), INT32)
+
+
+def _as_data(constant: Expr) -> Expr:
+    """Hides a value from folding, since whether a sum of it wraps depends on how that sum is used."""
+    if (builder := active()) is None:
+        return constant
+    builder.emit(Let(var := Var("known", INT32), constant, at=builder.at))
+    return var
 
 
 def _in_32_bits(name: str, values: tuple[Any, ...], narrow: list[Expr]) -> Scalar:
