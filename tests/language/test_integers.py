@@ -352,3 +352,17 @@ def test_an_int32_overflows_alike_whether_or_not_its_value_is_worked_out(mode, b
 
     mode.run(kernel, y := zeros(blocks, 2, len(OVERFLOWS) + 1, dtype="int64"))
     same(y[0], [[*(value for _, value in OVERFLOWS.values()), -(2**30)]] * 2)
+
+
+@every_mode
+def test_a_sign_of_64_bits_as_a_subscript(mode):
+    @jit
+    def kernel(x: T.Tensor((128,), "uint16"), table: T.Tensor((64,), "int32"), y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(128):
+                scaled = 4294967295 * x[i]
+                sign = -scaled >> 63
+                y[i] = table[sign & 63]
+
+    mode.run(kernel, np.arange(128, dtype="uint16"), np.arange(64, dtype="int32"), y := zeros(128, dtype="int32"))
+    same(y, [0] + [63] * 127)
