@@ -357,12 +357,12 @@ def test_an_int32_overflows_alike_whether_or_not_its_value_is_worked_out(mode, b
 @every_mode
 def test_a_sign_of_64_bits_as_a_subscript(mode):
     @jit
-    def kernel(x: T.Tensor((128,), "uint16"), table: T.Tensor((64,), "int32"), y: T.Tensor((128,), "int32")):
+    def kernel(x: T.Tensor((128,), "uint16"), table: T.Tensor((97,), "int32"), y: T.Tensor((128,), "int64")):
         with T.Kernel(1, threads=32):
             for i in T.Parallel(128):
                 scaled = 4294967295 * x[i]
                 sign = -scaled >> 63
                 y[i] = table[sign & 63]
 
-    mode.run(kernel, np.arange(128, dtype="uint16"), np.arange(64, dtype="int32"), y := zeros(128, dtype="int32"))
+    mode.run(kernel, np.arange(128, dtype="uint16"), np.arange(97, dtype="int32"), y := zeros(128, dtype="int64"))
     same(y, [0] + [63] * 127)

@@ -251,6 +251,20 @@ def test_such_a_vector_lands_in_its_place(dtype, columns):
     np.testing.assert_array_equal(y, x[::-1] + 1)
 
 
+def test_the_least_int32_is_widened_before_it_is_negated():
+    @T.prim_func
+    def scale(X: T.Tensor((32,), "int32"), Y: T.Tensor((32,), "int64")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                Y[i] = -1000 * X[i] % (T.int64(X[i]) | 7) < i
+
+    x = np.full(32, -(2**31), "int32")
+    on_host.run(
+        tilewright.compile(scale).get_kernel_source(arch="sm_80"), 1, 32, {"X": x, "Y": (y := np.zeros(32, "int64"))}
+    )
+    np.testing.assert_array_equal(y, np.arange(32) > 1000 * 2**31 % (-(2**31) | 7))
+
+
 @every_mode
 def test_an_array_stays_in_registers_under_a_test_of_its_index(mode):
     @T.prim_func

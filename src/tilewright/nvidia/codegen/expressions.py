@@ -163,6 +163,8 @@ class ExpressionWriter(Writer):
                 term = factor
             elif abs(scale) == 1:
                 term = self._as(atom, INT64) if overflows and not wide else self.operand(atom)
+            elif scale < 0 and not text and atom.low == INT32.smallest:  # whose negation would overflow
+                term = f"({self.operand(atom)} * {factor})"
             else:
                 term = f"{self.operand(atom)} * {factor}"
             wide = wide or needs_width or overflows or stored_type(atom) is INT64
