@@ -56,7 +56,7 @@ def tables(exprs: Sequence[Expr], given: Mapping[Var, Any], others: int | None =
     try:
         with np.errstate(divide="ignore"):
             return [np.broadcast_to(evaluate(expr), shape) for expr in exprs]
-    except (_Unknown, OverflowError):  # NumPy refuses a constant of more than 64 bits
+    except (_Unknown, OverflowError):  # NumPy refuses a constant that int64 cannot hold
         return None
 
 
