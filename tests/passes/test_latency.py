@@ -257,6 +257,27 @@ def test_a_small_grid_leaves_registers_for_all_its_blocks_if_that_is_easy(blocks
     assert launch.blocks_per_sm == bound
 
 
+@pytest.mark.parametrize(("rounds", "bound"), [(1, 0), (4, 1)])
+def test_rounds_that_fill_shared_memory_through_registers_may_all_be_in_flight(rounds, bound):
+    shape = (4096, rounds * 512)
+
+    @T.prim_func
+    def turned(X: T.Tensor(shape, "float32"), Y: T.Tensor(shape, "float32")):
+        with T.Kernel(4096, threads=128) as bx:
+            tile, held = T.alloc_shared((4, rounds * 128), "float32"), T.alloc_local((4,), "float32")
+            tx = T.get_thread_binding()
+            for turn in T.unroll(rounds):
+                for k in T.vectorized(4):
+                    held[k] = X[bx, turn * 512 + tx * 4 + k]
+                for k in T.unroll(4):
+                    tile[k, turn * 128 + tx] = held[k]
+            for i, j in T.Parallel(4, rounds * 128):
+                Y[bx, i * rounds * 128 + j] = tile[i, j]
+
+    (launch,) = kernels(lowered(tilewright.compile(turned)))
+    assert launch.blocks_per_sm == bound
+
+
 @every_mode
 def test_gathered_rows_are_in_flight_together(mode, numbers):
     @T.prim_func

@@ -10,19 +10,20 @@ from tilewright.ir.buffers import Scope
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expr import Const, Var
 from tilewright.ir.program import Kernel, TensorMap
-from tilewright.ir.statements import Let, Role, Stmt
+from tilewright.ir.statements import For, If, Let, Role, Stmt
 from tilewright.ir.traverse import (
     arguments,
     branch,
     buffers_in,
     contains,
+    effects,
     find,
     substitute_in,
     transform,
 )
 from tilewright.nvidia.base import WARP
 from tilewright.nvidia.mbarrier import MbarrierInit, MbarrierInitFence
-from tilewright.nvidia.moves import AsyncCopy
+from tilewright.nvidia.moves import AsyncCopy, VectorMove
 from tilewright.nvidia.sync import Barrier, LaunchWait
 from tilewright.nvidia.tensor_core import Mma, Wgmma
 from tilewright.nvidia.tma import PrefetchMap
@@ -78,10 +79,27 @@ def free_registers(kernel: Kernel, context: Context) -> Kernel:
         return kernel
     # Where the arrays fit with ease, loads in flight must not take the registers of a block that would then run later.
     arrays = sum(b.size_bytes for b in buffers_in(kernel.body) if b.scope is Scope.LOCAL and not b.base) // 4
+    if not few and _stages_in_rounds(kernel):
+        return replace(kernel, blocks_per_sm=1)
     if not few:
         return _in_one_wave(kernel, blocks, arrays, context)
     all_fit = not is_alone and 2 * arrays + BASE_REGISTERS <= registers_each(blocks * kernel.threads)
     return replace(kernel, blocks_per_sm=blocks if all_fit else 1)
+
+
+def _stages_in_rounds(kernel: Kernel) -> bool:
+    """Whether an unrolled loop with no branch fills shared memory by way of registers.
+
+    To save those, ptxas would store each round before it loads the next, and so wait for memory in every one.
+    """
+    if contains(kernel.body, AsyncCopy, Wgmma, Mma):
+        return False
+    return any(
+        any(move.source and move.source.buffer.scope is Scope.GLOBAL for move in find(loop.body, VectorMove))
+        and any(buffer.scope is Scope.SHARED for buffer in effects(loop).writes)
+        for loop in find(kernel.body, For)
+        if loop.kind == "unrolled" and loop.extent.high > 1 and not contains(loop.body, If, Barrier)
+    )
 
 
 def _in_one_wave(kernel: Kernel, blocks: int, arrays: int, context: Context) -> Kernel:
