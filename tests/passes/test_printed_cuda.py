@@ -265,6 +265,34 @@ def test_the_least_int32_is_widened_before_it_is_negated():
     np.testing.assert_array_equal(y, np.arange(32) > 1000 * 2**31 % (-(2**31) | 7))
 
 
+@pytest.mark.filterwarnings("ignore:.*nothing has written yet")
+@pytest.mark.parametrize("is_cleared", [False, True])
+@pytest.mark.parametrize("place", ["text", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_sums_that_were_never_cleared_start_from_zero(place, is_cleared):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), "float16"), B: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            products, squares = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            if is_cleared:
+                T.clear(products)
+                T.clear(squares)
+            T.copy(A, tile)
+            T.gemm(tile, tile, products)
+            for i, j in T.Parallel(64, 64):
+                squares[i, j] += tile[i, j] * tile[i, j]
+                B[i, j] = products[i, j] + squares[i, j]
+
+    compiled = tilewright.compile(kernel)
+    if place == "text":
+        zeroed = re.findall(r"float (\w+)\[\d+\] = {};", kernel_text(compiled))
+        assert sorted(zeroed) == ["products", "squares"] * (not is_cleared)
+    else:
+        for mode in ON_GPU:
+            mode.run(compiled, np.ones((64, 64), "f2"), b := np.zeros((64, 64), "f4"))
+            np.testing.assert_array_equal(b, 65)
+
+
 @every_mode
 def test_an_array_stays_in_registers_under_a_test_of_its_index(mode):
     @T.prim_func

@@ -10,11 +10,23 @@ from functools import cache
 from tilewright.cuda import cutlass, linking
 from tilewright.cuda.architecture import Architecture
 from tilewright.diagnostics import InternalError, Position
+from tilewright.ir.arithmetic import FALSE
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Const, Var
 from tilewright.ir.program import Kernel, Program, TensorMap
 from tilewright.ir.statements import Block, Break, Continue, For, If, Let, Loop, Role, Stmt, Store
-from tilewright.ir.traverse import arguments, buffers_in, contains, effects, find, is_read_only, kernels
+from tilewright.ir.traverse import (
+    arguments,
+    buffer_of,
+    buffers_in,
+    contains,
+    effects,
+    find,
+    is_read_only,
+    kernels,
+    read_by,
+    walk,
+)
 from tilewright.nvidia import scalar
 from tilewright.nvidia.base import WARP, Instruction
 from tilewright.nvidia.codegen.expressions import ExpressionWriter, Helpers, bare
@@ -23,7 +35,7 @@ from tilewright.nvidia.escapes import Extern, c_string
 from tilewright.nvidia.mbarrier import MbarrierInstruction
 from tilewright.nvidia.moves import AsyncCopy, Prefetch
 from tilewright.nvidia.scalar import stored_type
-from tilewright.nvidia.tensor_core import Wgmma
+from tilewright.nvidia.tensor_core import PinRegisters, Wgmma
 
 _MACROS = '#define TW_INLINE __device__ __forceinline__\n#define TW_UNROLL _Pragma("unroll")'
 
@@ -74,6 +86,19 @@ def generate_lines(program: Program, arch: Architecture) -> list[Line]:
     return [(line, None) for part in (*parts, *preludes) for line in part.split("\n")] + bodies
 
 
+def _read_first(body: Block) -> set[Buffer]:
+    """What is read above its first write, like a sum that was never cleared. Unset, that is undefined in C++."""
+    found: set[Buffer] = set()
+    written: set[Buffer] = set()
+    for stmt in (stmt for stmt in walk(body) if not isinstance(stmt, PinRegisters)):
+        read = {buffer_of(operand).root for operand in read_by(stmt)}
+        if isinstance(stmt, Wgmma) and stmt.accumulate is FALSE:
+            read.remove(stmt.c.buffer.root)
+        found |= read - written
+        written.update(buffer_of(operand).root for operand in stmt.written_operands())
+    return found
+
+
 class _KernelWriter:
     def __init__(self, kernel: Kernel, arch: Architecture, helpers: Helpers, taken: frozenset[str]) -> None:
         self._kernel = kernel
@@ -88,6 +113,7 @@ class _KernelWriter:
         self._undeclared = {b.root for b in self._buffers if b.root.transient}
         # Given an accumulator that may be unset, NVRTC 12.0 to 12.8 serialise every wgmma.
         self._zeroed = {s.c.buffer.root for s in find(kernel.body, Wgmma) if not isinstance(s.accumulate, Const)}
+        self._zeroed |= _read_first(kernel.body)
 
     def lines(self) -> Iterator[Line]:
         kernel = self._kernel
