@@ -366,3 +366,19 @@ def test_a_sign_of_64_bits_as_a_subscript(mode):
 
     mode.run(kernel, np.arange(128, dtype="uint16"), np.arange(97, dtype="int32"), y := zeros(128, dtype="int64"))
     same(y, [0] + [63] * 127)
+
+
+@every_mode
+def test_the_low_bits_of_the_least_int64s_as_a_subscript(mode):
+    least = -(2**63)
+
+    @jit
+    def kernel(x: T.Tensor((3,), "int64"), table: T.Tensor((4,), "int32"), y: T.Tensor((2, 3), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(3):
+                y[0, i] = table[T.min(least + 1, x[i]) & 3]
+                y[1, i] = table[T.min(least + 1, x[1]) & 3]
+
+    table = np.array([10, 11, 12, 13], "int32")
+    mode.run(kernel, np.array([least, least + 1, 7], "int64"), table, y := zeros(2, 3, dtype="int32"))
+    same(y, [[10, 11, 11], [11, 11, 11]])

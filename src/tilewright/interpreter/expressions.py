@@ -13,7 +13,7 @@ from tilewright.interpreter import elements
 from tilewright.interpreter.masks import Mask, both, settle, without
 from tilewright.ir.arithmetic import nodes
 from tilewright.ir.buffers import Buffer, Scope
-from tilewright.ir.dtypes import BOOL, INDEX, POINTER
+from tilewright.ir.dtypes import BOOL, INDEX, INT64, POINTER
 from tilewright.ir.expr import Address, Const, Expr, Intrinsic, Load, Op, Sum, Var
 from tilewright.ir.operators import DIVISIONS
 from tilewright.nvidia import meaning
@@ -109,7 +109,9 @@ def _address(buffer: Buffer, indices: list[Function]) -> Function:
 
 
 def _sum(args: list[Function], coefficients: tuple[int, ...], constant: int) -> Function:
-    terms = list(zip(args, coefficients))
+    terms = [(term, INT64.convert(scale)) for term, scale in zip(args, coefficients)]
+    is_past_64_bits = any(INT64.convert(number) != number for number in (constant, *coefficients))
+    constant = int(INT64.convert(constant))
 
     def total(lanes: Lanes) -> Any:
         # Scalars are added apart, as they cost far less.
@@ -122,7 +124,11 @@ def _sum(args: list[Function], coefficients: tuple[int, ...], constant: int) -> 
                 array = value if array is None else array + value
         return number if array is None else array + number if number else array
 
-    return total
+    def wrapped(lanes: Lanes) -> Any:
+        """NumPy takes no larger number, so the parts have wrapped, and only the low bits of their sum are right."""
+        return INT64.convert(value) if type(value := total(lanes)) is int else value
+
+    return wrapped if is_past_64_bits else total
 
 
 def _division(name: str, dividend: Function, divisor: int) -> Function:
