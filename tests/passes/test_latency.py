@@ -257,8 +257,9 @@ def test_a_small_grid_leaves_registers_for_all_its_blocks_if_that_is_easy(blocks
     assert launch.blocks_per_sm == bound
 
 
-@pytest.mark.parametrize(("rounds", "bound"), [(1, 0), (4, 1)])
-def test_rounds_that_fill_shared_memory_through_registers_may_all_be_in_flight(rounds, bound):
+@pytest.mark.parametrize(("rounds", "is_cooperative", "bound"), [(1, False, 0), (4, False, 1), (4, True, 0)])
+def test_rounds_that_fill_shared_memory_through_registers_may_all_be_in_flight(rounds, is_cooperative, bound):
+    """Not where the whole grid must fit at once, which more registers could prevent."""
     shape = (4096, rounds * 512)
 
     @T.prim_func
@@ -271,6 +272,8 @@ def test_rounds_that_fill_shared_memory_through_registers_may_all_be_in_flight(r
                     held[k] = X[bx, turn * 512 + tx * 4 + k]
                 for k in T.unroll(4):
                     tile[k, turn * 128 + tx] = held[k]
+            if is_cooperative:
+                T.sync_grid()
             for i, j in T.Parallel(4, rounds * 128):
                 Y[bx, i * rounds * 128 + j] = tile[i, j]
 

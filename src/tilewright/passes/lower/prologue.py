@@ -77,10 +77,10 @@ def free_registers(kernel: Kernel, context: Context) -> Kernel:
     few = blocks == 1 and "wgmma" in context.arch.features if kernel.cooperative else is_alone or is_small
     if kernel.blocks_per_sm:
         return kernel
+    if not (few or kernel.cooperative) and _stages_in_rounds(kernel):
+        return replace(kernel, blocks_per_sm=1)
     # Where the arrays fit with ease, loads in flight must not take the registers of a block that would then run later.
     arrays = sum(b.size_bytes for b in buffers_in(kernel.body) if b.scope is Scope.LOCAL and not b.base) // 4
-    if not few and _stages_in_rounds(kernel):
-        return replace(kernel, blocks_per_sm=1)
     if not few:
         return _in_one_wave(kernel, blocks, arrays, context)
     all_fit = not is_alone and 2 * arrays + BASE_REGISTERS <= registers_each(blocks * kernel.threads)
