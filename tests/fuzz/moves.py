@@ -210,7 +210,7 @@ def histogram(d):
             value = element(tile, *indices)
             place = bins.at(f"({fitted(value, 'int32').text} + {indices[0]}) % {bins.shape[0]}")
             d.emit(f"T.atomic_add({place}, {fitted(value, dtype, SMALL).text})")
-        if d.chance(40):
+        if d.chance(40) and not d.portable:
             with d.each(bins.shape):
                 d.emit(f"T.atomic_max({bins.at(f'{bins.shape[0] - 1} - i')}, -2)")
     d.offer(bins)
