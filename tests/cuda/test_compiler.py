@@ -8,6 +8,8 @@ from tilewright import TilewrightError, cuda
 AMPERE = cuda.parse_architecture("sm_80")
 MMA = "{.reg .f32 d<4>; .reg .b32 a<6>; mma.sync.aligned.%s.f32 {d0,d1,d2,d3}, %s, {d0,d1,d2,d3};}"
 INSTRUCTIONS = {
+    "mma_f16_k4": "{.reg .b32 d<4>; mma.sync.aligned.m8n8k4.row.col.f16.f16.f16.f16 "
+    "{d0,d1,d2,d3}, {d0,d1}, {d2,d3}, {d0,d1,d2,d3};}",
     "mma_f16_k8": MMA % ("m16n8k8.row.col.f32.f16.f16", "{a0,a1}, {a2}"),
     "mma": MMA % ("m16n8k16.row.col.f32.bf16.bf16", "{a0,a1,a2,a3}, {a4,a5}"),
     "mma_fp8": MMA % ("m16n8k32.row.col.f32.e4m3.e4m3", "{a0,a1,a2,a3}, {a4,a5}"),

@@ -273,3 +273,120 @@ def test_part_of_a_warp_cannot_load_a_matrix():
 
     with pytest.raises(ExecutionError, match="ldmatrix needs every thread of a warp"):
         kernel(np.ones((8, 8), "f2"))
+
+
+@every_mode
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_helpers_load_clear_and_store_a_block(mode, transposed):
+    @jit
+    def kernel(a: halves(16, 16), b: halves(16, 16), c: floats(32, 48)):
+        with T.Kernel(1, threads=64):
+            left, right = T.alloc_shared((16, 16), "float16"), T.alloc_shared((16, 16), "float16")
+            held, total = T.alloc_local(16, "float16"), T.alloc_local(16, "float32")
+            lane, warp = T.get_lane_idx(), T.get_warp_idx()
+            T.copy(a, left)
+            T.copy(b, right)
+            T.fill(total, 5)
+            T.mma_fill("float32", 8, total.data, 8)
+            T.ptx_ldmatrix(False, 4, T.address_of(left[T.get_ldmatrix_offset("A", lane, 0, 16)]), held.data)
+            row = T.get_ldmatrix_offset("B", lane, 0, 16, "float16", transposed)
+            T.ptx_ldmatrix(not transposed, 4, T.address_of(right[row]), T.address_of(held[8]))
+            for n in T.unroll(2):
+                T.ptx_mma(
+                    "float32",
+                    "m16n8k16",
+                    "row",
+                    "col",
+                    "fp16",
+                    "fp16",
+                    "fp32",
+                    held,
+                    0,
+                    held,
+                    8 + 4 * n,
+                    total,
+                    8 + 4 * n,
+                )
+            for n in T.unroll(2):
+                T.mma_store("float32", 16, 16, T.access_ptr(c[16 * warp, 32 * n], "w"), total.data, 8 * n, 48)
+
+    a, b = small(16, 16), small(16, 16, seed=1)
+    mode.run(kernel, a.astype("f2"), b.astype("f2"), c := zeros(32, 48))
+    same(c, np.tile(np.hstack([np.full((16, 16), 5), zeros(16, 16), a @ (b.T if transposed else b)]), (2, 1)))
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("a_layout", "b_layout", "sums"), [("row", "col", "float32"), ("col", "row", "float16"), ("row", "row", "float32")]
+)
+def test_voltas_instruction_makes_four_products(mode, a_layout, b_layout, sums):
+    @jit
+    def kernel(a: halves(4, 8, 4), b: halves(4, 4, 8), c: T.Tensor((4, 8, 8), sums)):
+        with T.Kernel(1, threads=32):
+            held, total, lane = T.alloc_local(8, "float16"), T.alloc_local(8, sums), T.get_thread_binding()
+            which, high, low = lane // 4 % 4, lane // 16 * 4, lane % 4
+            for i in T.unroll(4):
+                held[i] = a[which, high + low, i] if a_layout == "row" else a[which, high + i, low]
+                held[4 + i] = b[which, i, high + low] if b_layout == "col" else b[which, low, high + i]
+            T.fill(total, 1)
+            T.ptx_mma_sm70("m16n16k4", a_layout, b_layout, "fp16", "fp16", sums, held, 0, held, 4, total, 0)
+            for i in T.unroll(8):
+                row, column = (low, i) if sums == "float16" else (low % 2 + (i & 2), (i & 5) + (low & 2))
+                c[which, high + row, column] = total[i]
+
+    a, b = small(4, 8, 4), small(4, 4, 8)
+    mode.run(kernel, a.astype("f2"), b.astype("f2"), c := np.zeros((4, 8, 8), sums))
+    same(c, a @ b + 1)
+
+
+def in_blocks(matrix, kind, is_a, depth):
+    """As TileLang's loads expect an operand of that kind."""
+    if not kind:
+        return matrix
+    blocks, lane, half, unit = (
+        matrix.reshape(-1, 16, matrix.shape[1] // depth, depth).swapaxes(1, 2),
+        np.arange(32)[:, None],
+        depth // 2,
+        depth // 8,
+    )
+    i = np.arange(half)
+    given = (lane % 16, lane // 16 * half + i) if is_a else (lane // 16 * 8 + lane % 8, lane // 8 % 2 * half + i)
+    lower, later = (i // unit % 2, i // unit // 2) if is_a else (i // unit // 2, i // unit % 2)
+    held = lane // 4 + 8 * lower, later * half + lane % 4 * unit + i % unit
+    row, k = {1: np.indices((16, depth)), 2: given, 3: held}[kind]
+    return blocks[..., row, k].reshape(blocks.shape)
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("dtype", "kind_a", "kind_b", "packing"),
+    [("float16", 0, 0, 1), ("float16", 1, 2, 1), ("float16", 3, 1, 1), ("int8", 2, 3, 1), ("float16", 0, 3, 2)],
+)
+def test_the_ladder_emitter_reads_operands_laid_out_in_blocks(mode, dtype, kind_a, kind_b, packing):
+    sums, depth = ("int32", 32) if dtype == "int8" else ("float32", 16)
+    kinds = {"transform_kind_a": kind_a, "transform_kind_b": kind_b, "num_elems_per_byte": packing}
+    emitter = T.TensorCoreIntrinEmitterWithLadderTransform(dtype, dtype, sums, False, True, 2, 2, 32, 32, 64, **kinds)
+    a, b = small(64, 128), small(64, 128, seed=1) + 3
+    laid_a, laid_b = typed(in_blocks(a, kind_a, True, depth), dtype), typed(in_blocks(b, kind_b, False, depth), dtype)
+    laid_b = (laid_b[..., ::2] + 16 * laid_b[..., 1::2]).astype("i1") if packing > 1 else laid_b
+    left_type, right_type = (T.Tensor(x.shape, x.dtype.name) for x in (laid_a, laid_b))
+
+    @jit
+    def kernel(x: left_type, y: right_type, c: T.Tensor((64, 64), sums)):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared(x.shape, x.dtype), T.alloc_shared(y.shape, y.dtype)
+            held_a, held_b = T.alloc_local(depth, dtype), T.alloc_local(depth, dtype)
+            packed, total = T.alloc_local(depth // 2, "int8"), T.alloc_local(32, sums)
+            T.copy(x, left)
+            T.copy(y, right)
+            T.clear(total)
+            for chunk, step in T.grid(2, 64 // depth):
+                emitter.ldmatrix_a(held_a, left, step, rk=chunk)
+                emitter.ldmatrix_b(packed if packing > 1 else held_b, right, step, rk=chunk)
+                for i in T.unroll(depth * (packing > 1)):
+                    held_b[i] = packed[i // 2] >> 4 * (i % 2) & 15
+                emitter.mma(held_a, held_b, total)
+            emitter.stmatrix(total, c)
+
+    mode.run(kernel, np.ascontiguousarray(laid_a), np.ascontiguousarray(laid_b), c := np.zeros((64, 64), sums))
+    same(c, a @ b.T)

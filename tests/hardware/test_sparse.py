@@ -226,3 +226,52 @@ def test_scales_apply_to_their_runs(mode, scales, runs):
     mode.run(kernel, typed(a, "float8_e4m3fn"), typed(b, "float8_e4m3fn"), *given, c := np.full((64, 32), np.nan, "f4"))
     left, right = (x * (2**power).repeat(run, axis=1) for x, power, run in zip((a, b), powers, runs))
     same(c, left @ right.T)
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("dtype", "codes", "flip", "columns", "in_fragments"),
+    [
+        ("float16", "int16", False, 32, False),
+        ("bfloat16", "uint8", True, 24, False),
+        ("int8", "int32", False, 16, False),
+        ("float32", "int32", True, 8, False),
+        ("float16", "int16", False, 16, True),
+    ],
+)
+def test_the_sparse_emitter_multiplies(mode, dtype, codes, flip, columns, in_fragments):
+    sums, n = "int32" if "int" in dtype else "float32", 2 * columns
+    emitter = T.SparseTensorCoreIntrinEmitter(dtype, codes, dtype, sums, flip, not flip, flip, 2, 2, 32, columns, 128)
+    a, b = pruned(64, 128, dtype), small(n, 128)
+    given = [
+        np.ascontiguousarray(x.T if flip else x) for x in (*sparse.compress(typed(a, dtype), codes), typed(b, dtype))
+    ]
+    kept_type, codes_type, right_type = (T.Tensor(x.shape, x.dtype.name) for x in given)
+
+    @jit
+    def kernel(x: kept_type, e: codes_type, y: right_type, c: T.Tensor((64, n), sums)):
+        with T.Kernel(1, threads=emitter.threads):
+            left, places, right = (T.alloc_shared(tensor.shape, tensor.dtype) for tensor in (x, e, y))
+            held_e = T.alloc_local(emitter.warp_rows * emitter.local_size_e, codes)
+            total = T.alloc_local(emitter.warp_rows * emitter.warp_cols * emitter.local_size_out, sums)
+            for tensor, tile in ((x, left), (e, places), (y, right)):
+                T.copy(tensor, tile)
+            if in_fragments:
+                held_a, held_b = T.alloc_fragment(x.shape, dtype), T.alloc_fragment(y.shape, dtype)
+                for held, side, tile in ((held_a, "A", left), (held_b, "B", right)):
+                    T.annotate_layout({held: emitter.make_mma_load_layout(held, side)})
+                    T.copy(tile, held)
+            else:
+                held_a = T.alloc_local(emitter.warp_rows * emitter.local_size_a, dtype)
+                held_b = T.alloc_local(emitter.warp_cols * emitter.local_size_b, dtype)
+            T.clear(total)
+            for step in T.serial(128 // emitter.micro_size_k):
+                if not in_fragments:
+                    emitter.ldmatrix_a(held_a, left, step)
+                    emitter.ldmatrix_b(held_b, right, step)
+                emitter.ldmatrix_e(held_e, places, step)
+                emitter.mma_sp(held_a, held_e, held_b, total, step)
+            emitter.stmatrix(total, c)
+
+    mode.run(kernel, *given, c := np.zeros((64, n), sums))
+    same(c, a @ b.T)

@@ -20,11 +20,11 @@ from tilewright.ir.expr import Element, Expr, Load, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, Stmt
 from tilewright.ir.sums import split
-from tilewright.ir.tiles import Copy, Parallel
+from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import Operand, buffer_of, effects, expressions, read_by, walk
 from tilewright.layout.fitting import tabulate
 from tilewright.nvidia.atomics import Atomic
-from tilewright.nvidia.tensor_core import WgmmaWait
+from tilewright.nvidia.tensor_core import Wgmma, WgmmaWait
 from tilewright.nvidia.tma import BulkWait, TensorLoad
 
 NOBODY, SEVERAL = -1, -2
@@ -260,6 +260,10 @@ def is_tma_copy(stmt: Stmt) -> TypeGuard[Copy]:
     return isinstance(stmt, Copy) and stmt.mode == "tma"
 
 
+def is_on_wgmma(stmt: Stmt) -> bool:
+    return isinstance(stmt, Wgmma) or (isinstance(stmt, Gemm) and stmt.unit == "wgmma")
+
+
 def tma_stores(block: Block) -> list[Copy]:
     return [copy for copy in walk(block) if is_tma_copy(copy) and copy.target.buffer.scope is Scope.GLOBAL]
 
@@ -276,7 +280,9 @@ def touched_by_lanes(block: Block) -> frozenset[Buffer]:
     def own(stmt: Stmt) -> Iterable[Buffer]:
         if isinstance(stmt, TensorLoad):
             return (buffer for expr in stmt.coordinates for buffer in expr.roots)
-        if stmt.blocks or isinstance(stmt, Copy) or getattr(stmt, "unit", None) == "wgmma":
+        if isinstance(stmt, Wgmma):
+            return (buffer for expr in (stmt.accumulate, *stmt.shifts) for buffer in expr.roots)
+        if stmt.blocks or isinstance(stmt, Copy) or is_on_wgmma(stmt):
             return (buffer for expr in expressions(stmt) for buffer in expr.roots)
         return effects(stmt).buffers
 

@@ -23,6 +23,7 @@ from tilewright.ir.tiles import Copy, Parallel
 from tilewright.ir.traverse import buffers_in, effects, expressions, find, has_collective, walk
 from tilewright.layout import Layout
 from tilewright.nvidia.atomics import Atomic
+from tilewright.nvidia.tensor_core import Wgmma, WgmmaCommit, WgmmaWait
 
 
 class Stream(Value):
@@ -47,6 +48,7 @@ def _streams(kernel: Kernel, block: Block, loop: For | None) -> Iterator[Stream]
         if isinstance(stmt, Copy | Parallel) and (tile := _loaded_tile(stmt, kernel)):
             span = tuple(_until_replaced(block[position + 1 :], tile, kernel))
             uses = [later for later in span if tile in effects(later).buffers]
+            uses = _until_mmas_end(uses, span, tile)
             if (
                 uses
                 and all(view.is_whole_view for view in buffers_in(uses) if view.base is tile)
@@ -59,6 +61,18 @@ def _streams(kernel: Kernel, block: Block, loop: For | None) -> Iterator[Stream]
             for name in stmt.blocks:
                 inner = stmt if isinstance(stmt, For) else loop if isinstance(stmt, If) else None
                 yield from _streams(kernel, getattr(stmt, name), inner)
+
+
+def _until_mmas_end(uses: list[Stmt], span: Block, tile: Buffer) -> list[Stmt]:
+    """The program's own `wgmma`s use the tile until it waits for them all. If it may not, there is no last use."""
+    if not (starts := [use for use in uses if tile in effects(*find((use,), Wgmma)).reads]):
+        return uses
+    is_committed = False
+    for stmt in span[span.index(starts[-1]) + 1 :]:
+        is_committed |= isinstance(stmt, WgmmaCommit)
+        if is_committed and isinstance(stmt, WgmmaWait) and not stmt.pending:
+            return sorted({*uses, stmt}, key=span.index)
+    return []
 
 
 def _until_replaced(block: Block, tile: Buffer, kernel: Kernel) -> Iterator[Stmt]:

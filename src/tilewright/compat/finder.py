@@ -22,14 +22,23 @@ VERSION = f"0.1.15+tilewright.{tilewright.__version__}"
 _LAYOUTS = {name: f"tilewright.language:{name}" for name in ("Fragment", "Layout")}
 _INTRINSICS = {"make_mma_swizzle_layout": "tilewright.layout:make_swizzled_layout"} | {
     name: f"tilewright.language:{name}"
-    for name in ("TensorCoreIntrinEmitter", "get_mma_micro_size", "get_swizzle_layout", "mma_store_index_map")
+    for name in (
+        *("TensorCoreIntrinEmitter", "TensorCoreIntrinEmitterWithLadderTransform", "SparseTensorCoreIntrinEmitter"),
+        *("WGMMATensorCoreIntrinEmitter", "WGSparseTensorCoreIntrinEmitter", "WGMMADescriptorParams"),
+        *("compute_gmma_descriptor", "get_ldmatrix_offset", "get_mma_micro_size", "get_swizzle_layout"),
+        "mma_store_index_map",
+    )
 }
+_INTRINSICS["TransformKind"] = "tilewright.language.hardware.emitters.ladder:TransformKind"
+_SWIZZLE_MODE = {"SwizzleMode": "tilewright.language.hardware.matrix_descriptors:SwizzleMode"}
+_FOR_WARPGROUPS = _INTRINSICS | _SWIZZLE_MODE
+_FOR_WARPGROUPS["TensorCoreIntrinEmitter"] = _INTRINSICS["WGMMATensorCoreIntrinEmitter"]
 _HINTS = _LAYOUTS | {name: f"{hints.__name__}:{name}" for name in dir(hints) if name.startswith("make_")}
 _LANGUAGE = {"*": "tilewright.language"}
 _INTERNALS = """_ffi_api cuda.intrinsics.macro.mma_sm120_macro_generator
-cuda.intrinsics.macro.wgmma_macro_generator engine.lower ir jit.abi jit.adapter jit.adapter.base jit.adapter.nvrtc
+engine.lower ir jit.abi jit.adapter jit.adapter.base jit.adapter.nvrtc
 jit.adapter.nvrtc.adapter jit.adapter.nvrtc.include_paths jit.adapter.tvm_ffi jit.adapter.wrapper language.eager
-language.eager.ast language.tir.exports rocm utils.language tvm.script tvm.script.ir_builder
+language.eager.ast language.tir.exports rocm tvm.script tvm.script.ir_builder
 tvm.script.ir_builder.base"""
 _WRAPPED = {"_legalize_result_idx"}
 """Private methods that libraries wrap on import, to work around TileLang's faults."""
@@ -52,6 +61,9 @@ _PARTIAL: dict[str, dict[str, str]] = {
     "cuda.intrinsics.layout.utils": _INTRINSICS,
     "cuda.intrinsics.macro": {},
     "cuda.intrinsics.macro.mma_macro_generator": _INTRINSICS,
+    "cuda.intrinsics.macro.mma_sp_macro_generator": _INTRINSICS,
+    "cuda.intrinsics.macro.wgmma_macro_generator": _FOR_WARPGROUPS,
+    "cuda.intrinsics.macro.wgmma_sp_macro_generator": _INTRINSICS,
     "cuda.language": _LANGUAGE,
     "cuda.intrinsics.sparse_layout": _SPARSE,
     "cuda.language.intrinsics": _INTRINSICS,
@@ -61,18 +73,25 @@ _PARTIAL: dict[str, dict[str, str]] = {
     "intrinsics": _INTRINSICS,
     "intrinsics.mma_layout": _INTRINSICS,
     "intrinsics.mma_macro_generator": _INTRINSICS,
+    "intrinsics.wgmma_macro_generator": _FOR_WARPGROUPS,
     "jit.kernel": {"JITKernel": "tilewright:JITKernel"},
     "language.fp8": {
         name: f"tilewright.compat.fp8:{name}" for name in ("determine_fp8_type", "determine_torch_fp8_type")
     },
-    "layout": _HINTS,
+    "layout": _HINTS | _SWIZZLE_MODE,
     "layout.swizzle": _HINTS,
     "profiler.bench": {"do_bench": "tilewright.profiler:do_bench"},
     "tileop": {},
     "tileop.base": {"GemmWarpPolicy": "tilewright.language:GemmWarpPolicy"},
     "tools": {},
+    "utils.language": {"to_buffer_region": f"{__name__}:_as_it_is"},
     "utils.sparse": _SPARSE,
 }
+
+
+def _as_it_is(tile: Any) -> Any:
+    """A buffer or a slice serves as a region."""
+    return tile
 
 
 def unsupported(name: str) -> Any:

@@ -34,3 +34,16 @@ def write(lanes: Threads, first: Address, data: Any) -> None:
     active = lanes.mask if lanes.mask is True else lanes.mask[..., None]
     elements.note_write(lanes, place)
     place.scatter(*compress(active, offsets, np.ascontiguousarray(data).view(place.flat.dtype)))
+
+
+class Registers:
+    """For an instruction that works on them later, when its lanes have moved on."""
+
+    def __init__(self, lanes: Threads, first: Address, size_bytes: int) -> None:
+        self._place, self._offsets = lanes.place(first.buffer), _offsets(lanes, first, size_bytes)
+
+    def __getitem__(self, _: object) -> Any:
+        return np.ascontiguousarray(self._place.gather(self._offsets)).view(np.uint8)
+
+    def __setitem__(self, _: object, data: Any) -> None:
+        self._place.scatter(self._offsets.ravel(), data.view(self._place.flat.dtype).ravel())

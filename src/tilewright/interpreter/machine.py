@@ -267,6 +267,8 @@ class Threads(Lanes):
         return place, self.agreed(starts % place.storage.pitch, f"the index into {address.buffer.name}"), size
 
     def registers(self, address: Address, size: int) -> Any:
+        if address.buffer.scope is Scope.FRAGMENT:
+            return fragments.Registers(self, address, size)
         place, start, _ = self._register_span(address, size)
         by_thread = place.storage.data.reshape(-1, place.storage.pitch)
         return by_thread[self.threads[0] : self.threads[-1] + 1, start : start + size]
@@ -313,8 +315,9 @@ class Threads(Lanes):
         operation = self.block.queue("copies").add(access.threads, finish, self.at)
         operation.copied = access, np.ones(len(items), bool)
 
-    def arrive_after_copies(self, address: Address) -> None:
+    def arrive_after_copies(self, address: Address, is_extra: bool) -> None:
         for barrier, _, threads in self.mbarriers(address):
+            barrier.await_more(len(threads) * is_extra)
             self._arrive_after_copies(barrier, threads)
 
     def _arrive_after_copies(self, barrier: Mbarrier, threads: Any) -> None:

@@ -99,6 +99,9 @@ class Mbarrier:
         if abs(self._bytes) > LARGEST_COUNT:
             raise ExecutionError(f"{self.name} cannot count {self._bytes} bytes")
 
+    def await_more(self, arrivals: int) -> None:
+        self._arrivals += arrivals
+
     def arrive(self, threads: Any, visitor: Threads | None = None) -> None:
         if self._arrivals < len(threads):
             self.flush()

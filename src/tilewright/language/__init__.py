@@ -134,15 +134,44 @@ with _collector_paused():
         get_cluster_size,
     )
     from tilewright.language.hardware.descriptors import create_tma_descriptor, tma_load
-    from tilewright.language.hardware.emitter import (
-        TensorCoreIntrinEmitter,
+    from tilewright.language.hardware.emitters.ladder import TensorCoreIntrinEmitterWithLadderTransform
+    from tilewright.language.hardware.emitters.sparse import SparseTensorCoreIntrinEmitter
+    from tilewright.language.hardware.emitters.warpgroups import (
+        WGMMATensorCoreIntrinEmitter,
+        WGSparseTensorCoreIntrinEmitter,
+    )
+    from tilewright.language.hardware.emitters.warps import TensorCoreIntrinEmitter
+    from tilewright.language.hardware.lane_maps import (
+        get_ldmatrix_offset,
         get_mma_micro_size,
         get_swizzle_layout,
         mma_store_index_map,
     )
-    from tilewright.language.hardware.mma import ptx_ldmatrix, ptx_mma, ptx_mma_sp
+    from tilewright.language.hardware.matrix_descriptors import (
+        WGMMADescriptorParams,
+        alloc_descriptor,
+        alloc_wgmma_desc,
+        compute_gmma_descriptor,
+        increase_descriptor_offset,
+        initialize_wgmma_descriptor,
+    )
+    from tilewright.language.hardware.mma import mma_fill, mma_store, ptx_ldmatrix, ptx_mma, ptx_mma_sm70, ptx_mma_sp
+    from tilewright.language.hardware.wgmma import ptx_wgmma_rs, ptx_wgmma_sp_rs, ptx_wgmma_sp_ss, ptx_wgmma_ss
+    from tilewright.language.keywords import WSID
     from tilewright.language.options import PassConfigKey, annotate_compile_flags, annotate_pass_configs
     from tilewright.language.prim_funcs import PrimFunc, func_attr
+    from tilewright.language.schedules.declarations import (
+        WSInstr,
+        WSOpRef,
+        WSPipeline,
+        WSRole,
+        WSSchedule,
+        WSScope,
+        WSSync,
+        WSSyncKind,
+        annotate_ws_schedule,
+        ws_op,
+    )
     from tilewright.language.threads import synchronisation
     from tilewright.language.threads.external import (
         access_ptr,
@@ -169,6 +198,9 @@ with _collector_paused():
         pdl_trigger,
         ptx_commit_group,
         ptx_cp_async,
+        ptx_cp_async_barrier,
+        ptx_fence_barrier_init,
+        ptx_init_barrier_thread_count,
         ptx_wait_group,
         set_max_nreg,
         sync_grid,
@@ -381,7 +413,9 @@ c2d_im2col = im2col
 gemm_v1 = gemm
 nearbyint = round
 barrier_arrive = mbarrier_arrive
-ptx_arrive_cluster_barrier = mbarrier_arrive
+ptx_arrive_barrier = ptx_arrive_cluster_barrier = mbarrier_arrive
+ptx_arrive_barrier_expect_tx = mbarrier_arrive_expect_tx
+wgmma_mma = wgmma_gemm
 barrier_wait = mbarrier_wait_parity
 ballot_sync = ballot
 match_buffer = make_tensor
@@ -424,55 +458,61 @@ __all__ = [  # noqa: RUF022
     "DataType", "Div", "EQ", "Else", "FloatImm", "FloorDiv", "FloorMod", "Fragment", "FragmentBuffer", "GE", "GT",
     "GemmWarpPolicy", "If", "IntImm", "Kernel", "LE", "LT", "Layout", "LocalBuffer", "Max", "Min", "Mod", "Mul", "NE",
     "Not", "Or", "Parallel", "PartialFragment", "PassConfigKey", "Persistent", "PersistentTileScheduler", "Pipelined",
-    "PrimExpr", "PrimFunc", "Ramp", "Ref", "Select", "Serial", "SharedBuffer", "Shuffle", "SizeVar", "StridedTensor",
-    "Sub", "Tensor", "TensorCoreIntrinEmitter", "Then", "Unroll", "Var", "Vectorized", "WarpSpecialize", "__cos",
-    "__exp", "__exp10", "__ffs", "__fns", "__ldg", "__log", "__log10", "__log2", "__sin", "__tan", "abs", "abs2",
-    "access_ptr", "acos", "acosh", "activemask", "add2", "address_of", "align_up", "all_of", "all_sync",
-    "alloc_barrier", "alloc_buffer", "alloc_cluster_barrier", "alloc_fragment", "alloc_global", "alloc_local",
-    "alloc_reducer", "alloc_shared", "alloc_var", "annotate_compile_flags", "annotate_consumer_reg_alloc",
+    "PrimExpr", "PrimFunc", "Ramp", "Ref", "Select", "Serial", "SharedBuffer", "Shuffle", "SizeVar",
+    "SparseTensorCoreIntrinEmitter", "StridedTensor", "Sub", "Tensor", "TensorCoreIntrinEmitter",
+    "TensorCoreIntrinEmitterWithLadderTransform", "Then", "Unroll", "Var", "Vectorized", "WGMMADescriptorParams",
+    "WGMMATensorCoreIntrinEmitter", "WGSparseTensorCoreIntrinEmitter", "WSID", "WSInstr", "WSOpRef", "WSPipeline",
+    "WSRole", "WSSchedule", "WSScope", "WSSync", "WSSyncKind", "WarpSpecialize", "__cos", "__exp", "__exp10", "__ffs",
+    "__fns", "__ldg", "__log", "__log10", "__log2", "__sin", "__tan", "abs", "abs2", "access_ptr", "acos", "acosh",
+    "activemask", "add2", "address_of", "align_up", "all_of", "all_sync", "alloc_barrier", "alloc_buffer",
+    "alloc_cluster_barrier", "alloc_descriptor", "alloc_fragment", "alloc_global", "alloc_local", "alloc_reducer",
+    "alloc_shared", "alloc_var", "alloc_wgmma_desc", "annotate_compile_flags", "annotate_consumer_reg_alloc",
     "annotate_host_mapped_buffers", "annotate_l2_hit_ratio", "annotate_layout", "annotate_min_blocks_per_sm",
     "annotate_pass_configs", "annotate_producer_reg_dealloc", "annotate_restrict_buffers", "annotate_safe_value",
-    "annotate_ws_pipeline_depth", "any_of", "any_sync", "asin", "asinh", "assume", "async_copy", "atan", "atan2",
-    "atanh", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_mul",
-    "atomic_or", "atomic_store", "attr", "ballot", "ballot_sync", "barrier_arrive", "barrier_wait", "bfloat16",
-    "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "block_rank_in_cluster", "bool", "boolean",
-    "break_loop", "breakpoint", "broadcast", "c2d_im2col", "call_extern", "call_pure_extern", "cast", "cdiv", "ceil",
-    "ceildiv", "clamp", "clamp_symmetric", "clear", "cluster_arrive", "cluster_arrive_relaxed", "cluster_sync",
-    "cluster_wait", "clz", "comm_reducer", "const", "continue_loop", "copy", "copy_cluster", "copysign", "cos", "cosh",
-    "cp_async_barrier_noinc", "create_tma_descriptor", "cummax", "cumsum", "dec_max_nreg", "device_assert",
-    "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dtypes", "dynamic", "empty", "erf", "evaluate", "exp",
-    "exp10", "exp2", "expm1", "extract_lane", "fabs", "fast_rcp", "fence_proxy_async", "fill", "finalize_reducer",
-    "float", "float16", "float16x2", "float32", "float32x2", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn",
-    "float8_e5m2", "float8_e8m0fnu", "floor", "floordiv", "floormod", "fma", "fma2", "fmod", "fmul", "func_attr",
-    "gemm", "gemm_blockscaled", "gemm_sp", "gemm_v1", "get_block_binding", "get_block_bindings", "get_block_extent",
-    "get_block_extents", "get_cluster_dims", "get_cluster_extent", "get_cluster_extents", "get_cluster_id",
-    "get_cluster_ids", "get_cluster_size", "get_lane_idx", "get_mma_micro_size", "get_swizzle_layout",
-    "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_tvm_dtype",
-    "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync", "grid", "half", "handle", "handle_add_byte_offset",
-    "hypot", "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub",
-    "if_then_else", "ignore_loop_partition", "im2col", "import_source", "inc_max_nreg", "index_to_coordinates",
-    "infinity", "inline", "int", "int16", "int32", "int4", "int64", "int8", "is_float4", "is_float4_e2m1fn", "isfinite",
-    "isinf", "isnan", "isnullptr", "ldexp", "ldg128", "ldg256", "ldg32", "ldg64", "lds128", "lds32", "lds64", "likely",
-    "log", "log10", "log1p", "log2", "long", "loop_break", "macro", "make_mma_swizzle_layout", "make_tensor",
-    "make_tensor_from_addr", "match_all_sync", "match_any_sync", "match_buffer", "max", "max2", "max_value",
-    "mbarrier_arrive", "mbarrier_arrive_expect_tx", "mbarrier_expect_tx", "mbarrier_wait_parity", "meta_class", "min",
-    "min2", "min_value", "mma_store_index_map", "mul2", "named_barrier_arrive", "nearbyint", "nextafter",
-    "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount", "pow", "prefetch_l1", "prefetch_l2",
-    "prefetchu_l1", "prim_func", "print", "ptr", "ptx_arrive_cluster_barrier", "ptx_commit_group", "ptx_cp_async",
-    "ptx_ldmatrix", "ptx_mma", "ptx_mma_sp", "ptx_wait_group", "ramp", "reduce", "reduce_absmax", "reduce_abssum",
-    "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init",
-    "reducer_update", "reinterpret", "reshape", "rng_init", "rng_rand", "rng_rand_float", "round", "rsqrt", "serial",
-    "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short",
-    "shuffle_elect", "sigmoid", "sin", "sinh", "sqrt", "stg128", "stg256", "stg32", "stg64", "sts128", "sts32", "sts64",
-    "sub2", "symbolic", "sync_grid", "sync_threads", "sync_warp", "syncthreads_and", "syncthreads_count",
-    "syncthreads_or", "tan", "tanh", "tfloat32", "thread_binding", "thread_return", "tma_copy", "tma_load",
-    "tma_store_arrive", "tma_store_wait", "transpose", "trunc", "truncdiv", "truncmod", "tvm_access_ptr",
-    "tvm_storage_sync", "tvm_thread_allreduce", "tvm_thread_invariant", "tvm_warp_activemask", "tvm_warp_shuffle",
-    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "type_annotation", "uint", "uint16", "uint32", "uint4", "uint64",
-    "uint8", "unroll", "use_swizzle", "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "view", "wait_wgmma",
-    "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
-    "warpgroup_arrive", "warpgroup_commit_batch", "warpgroup_fence_operand", "warpgroup_wait", "wgmma_gemm",
-    "wgmma_gemm_sp", "ws",
+    "annotate_ws_pipeline_depth", "annotate_ws_schedule", "any_of", "any_sync", "asin", "asinh", "assume", "async_copy",
+    "atan", "atan2", "atanh", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min",
+    "atomic_mul", "atomic_or", "atomic_store", "attr", "ballot", "ballot_sync", "barrier_arrive", "barrier_wait",
+    "bfloat16", "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "block_rank_in_cluster",
+    "bool", "boolean", "break_loop", "breakpoint", "broadcast", "c2d_im2col", "call_extern", "call_pure_extern", "cast",
+    "cdiv", "ceil", "ceildiv", "clamp", "clamp_symmetric", "clear", "cluster_arrive", "cluster_arrive_relaxed",
+    "cluster_sync", "cluster_wait", "clz", "comm_reducer", "compute_gmma_descriptor", "const", "continue_loop", "copy",
+    "copy_cluster", "copysign", "cos", "cosh", "cp_async_barrier_noinc", "create_tma_descriptor", "cummax", "cumsum",
+    "dec_max_nreg", "device_assert", "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dtypes", "dynamic",
+    "empty", "erf", "evaluate", "exp", "exp10", "exp2", "expm1", "extract_lane", "fabs", "fast_rcp",
+    "fence_proxy_async", "fill", "finalize_reducer", "float", "float16", "float16x2", "float32", "float32x2",
+    "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "floor", "floordiv",
+    "floormod", "fma", "fma2", "fmod", "fmul", "func_attr", "gemm", "gemm_blockscaled", "gemm_sp", "gemm_v1",
+    "get_block_binding", "get_block_bindings", "get_block_extent", "get_block_extents", "get_cluster_dims",
+    "get_cluster_extent", "get_cluster_extents", "get_cluster_id", "get_cluster_ids", "get_cluster_size",
+    "get_lane_idx", "get_ldmatrix_offset", "get_mma_micro_size", "get_swizzle_layout", "get_thread_binding",
+    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_tvm_dtype", "get_warp_group_idx",
+    "get_warp_idx", "get_warp_idx_sync", "grid", "half", "handle", "handle_add_byte_offset", "hypot", "ieee_add",
+    "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub", "if_then_else",
+    "ignore_loop_partition", "im2col", "import_source", "inc_max_nreg", "increase_descriptor_offset",
+    "index_to_coordinates", "infinity", "initialize_wgmma_descriptor", "inline", "int", "int16", "int32", "int4",
+    "int64", "int8", "is_float4", "is_float4_e2m1fn", "isfinite", "isinf", "isnan", "isnullptr", "ldexp", "ldg128",
+    "ldg256", "ldg32", "ldg64", "lds128", "lds32", "lds64", "likely", "log", "log10", "log1p", "log2", "long",
+    "loop_break", "macro", "make_mma_swizzle_layout", "make_tensor", "make_tensor_from_addr", "match_all_sync",
+    "match_any_sync", "match_buffer", "max", "max2", "max_value", "mbarrier_arrive", "mbarrier_arrive_expect_tx",
+    "mbarrier_expect_tx", "mbarrier_wait_parity", "meta_class", "min", "min2", "min_value", "mma_fill", "mma_store",
+    "mma_store_index_map", "mul2", "named_barrier_arrive", "nearbyint", "nextafter", "no_set_max_nreg", "parallel",
+    "pdl_sync", "pdl_trigger", "popcount", "pow", "prefetch_l1", "prefetch_l2", "prefetchu_l1", "prim_func", "print",
+    "ptr", "ptx_arrive_barrier", "ptx_arrive_barrier_expect_tx", "ptx_arrive_cluster_barrier", "ptx_commit_group",
+    "ptx_cp_async", "ptx_cp_async_barrier", "ptx_fence_barrier_init", "ptx_init_barrier_thread_count", "ptx_ldmatrix",
+    "ptx_mma", "ptx_mma_sm70", "ptx_mma_sp", "ptx_wait_group", "ptx_wgmma_rs", "ptx_wgmma_sp_rs", "ptx_wgmma_sp_ss",
+    "ptx_wgmma_ss", "ramp", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor",
+    "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "reinterpret",
+    "reshape", "rng_init", "rng_rand", "rng_rand_float", "round", "rsqrt", "serial", "set_max_nreg", "shfl_down",
+    "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short", "shuffle_elect", "sigmoid", "sin", "sinh",
+    "sqrt", "stg128", "stg256", "stg32", "stg64", "sts128", "sts32", "sts64", "sub2", "symbolic", "sync_grid",
+    "sync_threads", "sync_warp", "syncthreads_and", "syncthreads_count", "syncthreads_or", "tan", "tanh", "tfloat32",
+    "thread_binding", "thread_return", "tma_copy", "tma_load", "tma_store_arrive", "tma_store_wait", "transpose",
+    "trunc", "truncdiv", "truncmod", "tvm_access_ptr", "tvm_storage_sync", "tvm_thread_allreduce",
+    "tvm_thread_invariant", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up",
+    "type_annotation", "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "unroll", "use_swizzle", "vectorcombine",
+    "vectorhigh", "vectorized", "vectorlow", "view", "wait_wgmma", "warp_reduce_bitand", "warp_reduce_bitor",
+    "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "warpgroup_arrive", "warpgroup_commit_batch",
+    "warpgroup_fence_operand", "warpgroup_wait", "wgmma_gemm", "wgmma_gemm_sp", "wgmma_mma", "ws", "ws_op",
 ]
 # fmt: on
 

@@ -22,9 +22,11 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Load, Var
 from tilewright.ir.program import Mark, Options
 from tilewright.ir.statements import Block, Break, Continue, Let, Stmt
-from tilewright.ir.traverse import bound_by, buffer_of
+from tilewright.ir.traverse import bound_by, buffer_of, transform
+from tilewright.layout import SharedLayout
 
 if TYPE_CHECKING:
+    from tilewright.language.schedules.declarations import WSSchedule
     from tilewright.language.tracing.cells import Cell, Visit
     from tilewright.language.tracing.objects import Objects
 
@@ -36,6 +38,20 @@ DEEPEST_NESTING = 100
 
 dynamic_sizes: WeakSet[Var] = WeakSet()
 """The variables of `T.dynamic`, which no statement binds."""
+
+
+class Label(Stmt):
+    """Begins the statements to which a declared schedule gives this name, or without one, ends them."""
+
+    name: str | None
+
+
+def without_labels(body: Block) -> Block:
+    return transform(body, lambda stmt: () if isinstance(stmt, Label) else None)
+
+
+class OtherBlockSize(BaseException):
+    """The program must be traced again, since what it has made of the thread index assumed another range."""
 
 
 class OpenBlock:
@@ -71,6 +87,8 @@ class OpenBlock:
         """The Python state that it uses."""
         self.sides: dict[str, OpenBlock] | None = None
         """For a `T.If`: its `T.Then` and `T.Else`."""
+        self.has_open_label = False
+        """Whether the Python statement that is running has given its statements an id."""
         self.body: Block = ()
 
     def follow(self, first_side: OpenBlock) -> None:
@@ -108,10 +126,14 @@ class OpenKernel:
     layouts: dict[Buffer, tuple[Any, Position | None]] = field(default_factory=dict)
     dropped_layouts: list[Position | None] = field(default_factory=list)
     """Where layouts were given that have no digits."""
+    settled: dict[Buffer, SharedLayout | None] = field(default_factory=dict)
+    """How the tiles that have matrix descriptors are stored. `None` is row-major."""
     safe_values: dict[Buffer, Expr] = field(default_factory=dict)
     reducer: Any = None
     """The latest `T.comm_reducer` given to `T.attr`."""
     random_state: Buffer | None = None
+    schedule: WSSchedule | None = None
+    has_labels: bool = False
 
     @property
     def threads(self) -> int:
@@ -131,6 +153,8 @@ class Builder:
         self.block = self.host = OpenBlock("host", None, 0)
         self.kernel: OpenKernel | None = None
         self.kernel_count = 0
+        self.block_sizes: dict[int, int] = {}
+        """The threads that schedules give to kernels, by each kernel's number."""
         self.scratch: list[Buffer] = []
         self.options = Options()
         self.prelude: list[str] = []
@@ -199,6 +223,18 @@ class Builder:
             self.define(*bound_by(stmt))
         elif not (stmt.blocks or stmt.writes) or getattr(stmt, "waits", False):
             self._waited = self.clock  # after a barrier or a wait, others' writes may show
+
+    def begin_label(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise error(f"an id must be a string, not {name!r:.60}")
+        self.end_label()
+        self.in_kernel("an id").has_labels = True
+        self.emit(Label(name, at=self.at))
+
+    def end_label(self) -> None:
+        if self.block.has_open_label:
+            self.block.has_open_label = False
+            self.emit(Label(None))
 
     def define(self, *variables: Var) -> None:
         self.block.variables += variables

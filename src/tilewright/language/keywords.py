@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright.diagnostics import suggest
-from tilewright.language.builder import error
+from tilewright.language.builder import current, error
 from tilewright.language.values.scalars import Scalar, to_int
+
+WSID = "tl.ws_op_id"
 
 _SPELLINGS = {"parallel_loop_layout": "loop_layout"}
 
@@ -68,10 +70,19 @@ def annotated(annotations: Any, **keywords: Any) -> list[Any]:
     for key, value in (annotations or {}).items():
         if (name := _SPELLINGS.get(key, str(key))) in keywords:
             keywords[name] = value
+        elif name == WSID:
+            _label(value)
         elif not _is_hint(name):
             fix = suggest(name, [*keywords, *_HINTS]) or 'leave it out; a label of your own needs a prefix: "my.label"'
             raise error(f"the annotation {key!r} is not supported here, and might change the result", fix)
     return list(keywords.values())
+
+
+def _label(name: str) -> None:
+    """The id lasts until the Python statement ends."""
+    if not (builder := current("an id")).block.in_parallel:
+        builder.begin_label(name)
+        builder.block.has_open_label = True
 
 
 def _is_hint(name: str) -> bool:

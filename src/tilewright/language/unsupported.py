@@ -12,7 +12,7 @@ from tilewright.language.builder import here
 _TVM = """Any AnyDType Assert BufferLoad Call CallEffectKind CommReducer IterVar JITFunc KernelLaunchFrame Let
 ProducerLoad Ptr Range Reduce StringImm TVMBackend.* WarpSpecializeFrame While allocate anylist_.* arg axis bind
 block_name_suffix_context buffer buffer_(decl|store|var) (tvm_)?call_(c?packed(_lowered)?|intrin|kernel|llvm_.*)
-create_barriers decl_buffer (start|end)_profile_intrinsic env_thread func_(name|ret) get_active_lane_mask
+decl_buffer (start|end)_profile_intrinsic env_thread func_(name|ret) get_active_lane_mask
 (get|has)_let_value index_map init iter_var launch_thread let llvm_.* lookup_param meta_var q_multiply_shift.* reads ret
 sblock.* target tvm_(stack_.*|struct_.*|throw_last_error|tuple) undef validate_gemm_ab_dtypes var void vscale where
 writes"""
@@ -31,23 +31,15 @@ _REASONS: list[tuple[str, str, str | None]] = [
         "it is for another vendor's hardware",
         None,
     ),
-    (".*Sparse.*", "emitters of sparse instructions are not supported", "T.gemm_sp and T.ptx_mma_sp do their work"),
     (
-        "ptx_wgmma.* ptx_mma_sm70 mma_.* wgmma_mma WGMMA.* .*LadderTransform (alloc|initialize)_wgmma_desc.* "
-        "alloc_descriptor increase_descriptor_offset compute_gmma_descriptor get_ldmatrix_offset "
         "tvm_(b?mma_sync|fill_fragment|(load|store)_matrix_sync)",
-        "single wgmma and wmma instructions are not supported",
-        "T.wgmma_gemm and T.ptx_mma do their work",
+        "it works on TVM's wmma scopes, which TileLang cannot allocate either",
+        "use T.ptx_ldmatrix and T.ptx_mma",
     ),
     (
-        "ptx_(arrive|init|wait|cp_async|fence)_barrier.* ptx_cp_async_bulk",
-        "it is a step of TVM's own lowering of barriers and bulk copies",
-        "use T.alloc_barrier, T.mbarrier_arrive, T.mbarrier_wait_parity and T.tma_copy",
-    ),
-    (
-        "WS.* ws_op annotate_ws_schedule",
-        "declared warp schedules are not supported",
-        "leave the schedule to T.Pipelined, or write it with T.ws and mbarriers",
+        "create_barriers ptx_wait_barrier ptx_cp_async_bulk",
+        "it works on TVM's numbered barriers, which TileLang cannot compile either",
+        "use T.alloc_barrier, T.mbarrier_wait_parity and T.tma_copy",
     ),
     (_TVM, "it builds or inspects TVM's IR, and Tilewright has none", "write the statement in plain Python"),
     (_MODULES, "it is one of TileLang's own modules", "take the name that you want from T itself"),

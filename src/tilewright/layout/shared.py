@@ -46,6 +46,11 @@ class SharedLayout(Value):
         return self.rows * self.swizzle_bytes
 
     @property
+    def engine_swizzle(self) -> int:
+        """As descriptors name it. Panels of one chunk have none."""
+        return self.swizzle_bytes * (self.swizzle_bytes > CHUNK_BYTES)
+
+    @property
     def alignment_bytes(self) -> int:
         return LINE_BYTES if self.lines_per_key else 8 * self.swizzle_bytes
 

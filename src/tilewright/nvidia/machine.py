@@ -100,7 +100,7 @@ class Machine(Protocol):
         """The shared memory that holds `buffer` as rows of a chunk each, and the rows at these addresses."""
 
     def registers(self, address: Address, size: int) -> Any:
-        """A live view of each lane's bytes."""
+        """Each lane's bytes, which `[...]` reads or writes as they are then."""
 
     def tensor(self, buffer: Buffer, box: Sequence[slice], strides_bytes: Sequence[int]) -> Any:
         """A live view of a box of global memory, counted from the buffer's first element."""
@@ -137,7 +137,8 @@ class Machine(Protocol):
     def mbarriers(self, address: Address, value: Any = 0) -> Iterator[tuple[Mbarrier, int, Any]]:
         """Each combination of a barrier and a value that occurs, with the threads that have it."""
 
-    def arrive_after_copies(self, address: Address) -> None: ...
+    def arrive_after_copies(self, address: Address, is_extra: bool) -> None:
+        """An arrival that `is_extra` is first added to those that the phase needs."""
 
     def barrier(self, number: Expr, threads: Expr | None, waits: bool = True) -> list[Wait]:
         """Arrives at the named barriers, and returns what lanes that `waits` must then wait for."""

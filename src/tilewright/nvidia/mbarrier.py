@@ -23,9 +23,11 @@ class MbarrierInstruction(Instruction):
 
 class MbarrierInit(MbarrierInstruction):
     count: int
+    again: bool = False
+    """Whether it has been initialised before."""
 
     def cuda(self, out: Writer) -> str:
-        text = "mbarrier.init.shared.b64 [$bar], $count;"
+        text = "mbarrier.inval.shared.b64 [$bar]; " * self.again + "mbarrier.init.shared.b64 [$bar], $count;"
         return ptx(out, "mbarrier_init", text, self._barrier(out), word("count", str(self.count)))
 
     def simulate(self, machine: Machine) -> None:
@@ -103,8 +105,12 @@ class MbarrierWait(MbarrierInstruction):
 class AsyncArrive(MbarrierInstruction):
     """Each thread arrives once, when all the `AsyncCopy`s that it has started have landed."""
 
+    is_extra: bool = False
+    """Whether the phase needs these arrivals on top of its count."""
+
     def cuda(self, out: Writer) -> str:
-        return ptx(out, "cp_async_arrive", "cp.async.mbarrier.arrive.noinc.shared.b64 [$bar];", self._barrier(out))
+        text = f"cp.async.mbarrier.arrive{'' if self.is_extra else '.noinc'}.shared.b64 [$bar];"
+        return ptx(out, "cp_async_arrive", text, self._barrier(out))
 
     def simulate(self, machine: Machine) -> None:
-        machine.arrive_after_copies(self.barrier)
+        machine.arrive_after_copies(self.barrier, self.is_extra)

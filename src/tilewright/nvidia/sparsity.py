@@ -9,7 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.ir import dtypes
-from tilewright.ir.dtypes import DType
+from tilewright.ir.arithmetic import apply, cast
+from tilewright.ir.buffers import Region
+from tilewright.ir.dtypes import UINT16, UINT32, DType
+from tilewright.ir.expr import Const, Expr
+from tilewright.ir.tiles import entry
 from tilewright.nvidia.base import WARP
 from tilewright.nvidia.machine import np
 
@@ -22,6 +26,27 @@ OPERAND_TYPES = (
 def group_size(dtype: DType) -> int:
     """How many elements of the dense matrix four bits of metadata describe."""
     return 2 if dtype.bits == 32 else 4
+
+
+def pieces_per_step(dtype: DType) -> int:
+    """How many pieces of 16 bits describe a row for one instruction."""
+    return 4 if dtype.bits == 8 else 2
+
+
+def bits_of(metadata: Region, transposed: bool, row: Expr, number: Expr, width: int) -> Expr:
+    """That field of a row's metadata, of no more bits than an element of it has."""
+    per_element = metadata.buffer.dtype.bits // width
+    held = cast(entry(metadata, row, number // per_element, transposed), UINT32)
+    return apply("and", apply("shr", held, cast(number % per_element * width, UINT32)), Const(2**width - 1, UINT32))
+
+
+def piece(metadata: Region, transposed: bool, row: Expr, number: Expr) -> Expr:
+    if metadata.buffer.dtype.bits == 16:
+        return cast(entry(metadata, row, number, transposed), UINT16)
+    if metadata.buffer.dtype.bits > 16:
+        return cast(bits_of(metadata, transposed, row, number, 16), UINT16)
+    low, high = (bits_of(metadata, transposed, row, number * 2 + half, 8) for half in range(2))
+    return cast(low + high * Const(256, UINT32), UINT16)
 
 
 def nibbles_of(metadata: Any) -> Any:

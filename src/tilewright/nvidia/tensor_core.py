@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from tilewright.diagnostics import ExecutionError
 from tilewright.ir import dtypes
-from tilewright.ir.arithmetic import FALSE, TRUE
+from tilewright.ir.arithmetic import FALSE, TRUE, ZERO
 from tilewright.ir.buffers import Buffer, Region, Scope
 from tilewright.ir.expr import Address, Expr
 from tilewright.nvidia import sparsity
@@ -50,19 +50,31 @@ def wgmma_feature(a: dtypes.DType, b: dtypes.DType) -> str:
     return "wgmma_mixed_sign" if a.is_integer and a is not b else "wgmma"
 
 
+def wgmma_widths(inputs: dtypes.DType) -> list[int]:
+    return [n for n in range(8, 257, 8) if inputs.is_float or n <= 24 or n % 16 == 0]
+
+
 def _types(c: Address, a: Address, b: Address) -> list[str]:
     return [_SUM_TYPES[c.buffer.dtype], _INPUT_TYPES[a.buffer.dtype], _INPUT_TYPES[b.buffer.dtype]]
 
 
-class Mma(Instruction):
+class TensorCoreInstruction(Instruction):
+    """Multiplies `a` by `b` into `c`. An operand in registers is the address of each thread's first."""
+
+    c: Address
+    a: Address
+    b: Address
+
+    reads: ClassVar[tuple[str, ...]] = ("c", "a", "b")
+    writes = ("c",)
+
+
+class Mma(TensorCoreInstruction):
     """`c += a @ b` for 16 rows and 8 columns, all in registers. `k_bytes` is 32, or 16 as on Turing.
 
     With a register of `metadata`, `a` is sparse, and `b` twice as deep.
     """
 
-    c: Address
-    a: Address
-    b: Address
     k_bytes: int = K_BYTES
     metadata: Address | None = None
     selector: int = 0
@@ -71,7 +83,6 @@ class Mma(Instruction):
     """Whether each byte of `a` and `b` is two 4-bit integers, the low one first."""
 
     reads = ("c", "a", "b", "metadata")
-    writes = ("c",)
 
     def needs(self) -> str:
         inputs = self.a.buffer.dtype
@@ -120,15 +131,8 @@ class Mma(Instruction):
         machine.write(self.c, meaning.add_product(c, product, dtype).view(np.uint8), 4)
 
 
-class DoubleMma(Instruction):
+class DoubleMma(TensorCoreInstruction):
     """`c += a @ b` in float64, for 8 rows, 8 columns and a depth of 4. A lane has one element of each input."""
-
-    c: Address
-    a: Address
-    b: Address
-
-    reads = ("c", "a", "b")
-    writes = ("c",)
 
     def needs(self) -> str:
         return "mma"
@@ -168,7 +172,7 @@ class Step(NamedTuple):
     metadata: int = 0
 
 
-class Wgmma(Instruction):
+class Wgmma(TensorCoreInstruction):
     """Starts `c = (c if accumulate else 0) + a @ b` for 64 rows and `n` columns.
 
     `b` is in shared memory, and `a` there or in four registers. A shared operand's descriptor is its bits, with its
@@ -177,9 +181,6 @@ class Wgmma(Instruction):
     With several `steps` it is a chain of such instructions, where each but the first on its part of `c` accumulates.
     """
 
-    c: Address
-    a: Address
-    b: Address
     n: int
     accumulate: Expr
     a_bits: int
@@ -193,9 +194,13 @@ class Wgmma(Instruction):
     """A register. With it, `a` is sparse, and `b` twice as deep."""
     in_place: bool = False
     """Whether `c` keeps its registers even if it is overwritten."""
+    selector: int = 0
+    negated: bool = False
+    """Whether the product is subtracted."""
+    shifts: tuple[Expr, Expr] = (ZERO, ZERO)
+    """The chunks that the program's own descriptors lie past `a` and `b`, as stored. Lowering adds them in."""
 
     reads = ("c", "a", "b", "metadata")
-    writes = ("c",)
 
     @property
     def operands(self) -> tuple[Address, ...]:
@@ -216,7 +221,7 @@ class Wgmma(Instruction):
         opcode = f"wgmma.mma_async{'.sp' * bool(self.metadata)}.sync.aligned.{shape}.{types}"
         codes = range(last.metadata // 2 + 1 if self.metadata else 0)
         in_registers = self.a.buffer.scope is not Scope.SHARED
-        flags = [1, 1] if inputs.is_float else []
+        flags = [-1 if self.negated else 1, 1] if inputs.is_float else []
         if inputs.bits == 16:
             flags += [self.b_transposed] if in_registers else [self.a_transposed, self.b_transposed]
 
@@ -232,7 +237,7 @@ class Wgmma(Instruction):
             c, a = step.c * sums.bytes // 4, step.a * inputs.bytes // 4
             before = descriptor("a", step.a, self.a_bits) * (not in_registers) + descriptor("b", step.b, self.b_bits)
             operands = [f"$c[{c}:{c + c_count}]", f"$a[{a}:{a + 4}]" if in_registers else "a", "b"]
-            operands += [*[f"$e{step.metadata // 2}, 0"] * bool(self.metadata), "p" if opens else "1"]
+            operands += [*[f"$e{step.metadata // 2}, {self.selector}"] * bool(self.metadata), "p" if opens else "1"]
             return f"{before}{opcode} {', '.join((*operands, *(str(int(flag)) for flag in flags)))};"
 
         lines = (
@@ -265,6 +270,8 @@ class Wgmma(Instruction):
     @cached_property
     def links(self) -> tuple[Wgmma, ...]:
         """The chain's instructions, one by one."""
+        if len(self.steps) == 1:
+            return (replace(self, fenced=False),)
 
         def link(step: Step, opens: bool) -> Wgmma:
             moved = (x.buffer.address(x.args[0] + offset) for x, offset in zip(self.operands, step))
@@ -283,7 +290,7 @@ class Wgmma(Instruction):
         machine.require_warps("wgmma", WARPGROUP)
         dtype, inputs = self.c.buffer.dtype, self.a.buffer.dtype
         in_registers = self.a.buffer.scope is not Scope.SHARED
-        if self.n % (8 if inputs.is_float or self.n <= 24 else 16) or not 8 <= self.n <= 256:
+        if self.n not in wgmma_widths(inputs):
             raise ExecutionError(f"wgmma has no {inputs} form with {self.n} columns")
         if (self.a_transposed and in_registers) or ((self.a_transposed or self.b_transposed) and inputs.bits != 16):
             raise ExecutionError("wgmma transposes only 16-bit operands in shared memory")
@@ -291,22 +298,27 @@ class Wgmma(Instruction):
         registers = [(self.c, self.n // 2 * dtype.bytes), *[(self.a, 16)] * in_registers]
         registers += [(self.metadata, 4)] if self.metadata else []
         c, *held = (machine.registers(*operand) for operand in registers)
-        c = c.view(meaning.array_type(dtype))
-        b = _SharedMatrix(machine, self.b, self.b_bits, self.n, self.b_transposed, self.depth_bytes)
-        a = None if in_registers else _SharedMatrix(machine, self.a, self.a_bits, 64, self.a_transposed)
+        a_shift, b_shift = (machine.uniform(shift, "a matrix descriptor") for shift in self.shifts)
+        b = _SharedMatrix(machine, self.b, self.b_bits + b_shift, self.n, self.b_transposed, self.depth_bytes)
+        a = None if in_registers else _SharedMatrix(machine, self.a, self.a_bits + a_shift, 64, self.a_transposed)
         warps = machine.threads[::WARP] // WARP % 4
 
         def multiply() -> None:
-            left = a.values().reshape(4, 16, -1)[warps] if a else _from_registers(held[0], inputs, "a")
+            left = a.values().reshape(4, 16, -1)[warps] if a else _from_registers(held[0][...], inputs, "a")
             if self.metadata:
-                left = sparsity.expanded(left, sparsity.from_registers(held[-1], inputs), inputs)
-            c[...] = meaning.add_product(c if accumulate else None, _to_registers(left @ b.values().T), dtype)
+                left = sparsity.expanded(left, sparsity.from_registers(held[-1][...], inputs, self.selector), inputs)
+            product = _to_registers((-left if self.negated else left) @ b.values().T)
+            sums = c[...].view(meaning.array_type(dtype)) if accumulate else None
+            c[...] = np.ascontiguousarray(meaning.add_product(sums, product, dtype)).view(np.uint8)
 
         machine.start_mma(registers, [(matrix.buffer, matrix.rows) for matrix in (a, b) if matrix], multiply)
 
 
 class WgmmaFence(Instruction):
     """Must come between an ordinary access to a `Wgmma`'s registers and that `Wgmma`, and before the first one."""
+
+    operands: tuple[Region, ...] = ()
+    """The registers of the program's own `Wgmma`s after it."""
 
     def needs(self) -> str:
         return "wgmma"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from tilewright.diagnostics import Position, ProgramError
@@ -31,14 +31,17 @@ def _boxes(body: Block) -> Iterator[tuple[Stmt, TensorMap, Buffer]]:
             yield from ((stmt, tensor_map, tile) for tile in tiles if not tile.arrive_counts)
 
 
-def swizzled_tiles(body: Block, annotated: Collection[Buffer]) -> dict[Buffer, SharedLayout]:
+def swizzled_tiles(
+    body: Block, annotated: Collection[Buffer], settled: Mapping[Buffer, SharedLayout | None]
+) -> dict[Buffer, SharedLayout]:
     """A tile that is annotated as swizzled, or that feeds a product, is stored as its descriptors swizzle it.
 
     Its indices then undo the swizzle. Any other tile is row-major, and shows the bytes as they land.
+    Those that are `settled` have matrix descriptors, and stay as those need them.
     """
     wanted, found = {*annotated, *effects(*find(body, Gemm)).reads}, dict[Buffer, int]()
     for stmt, tensor_map, tile in _boxes(body):
-        if tile not in wanted:
+        if tile not in wanted or tile in settled:
             continue
         rows, columns = (1, *tile.static_shape)[-2:]
         width = tensor_map.swizzle_bytes
@@ -49,7 +52,8 @@ def swizzled_tiles(body: Block, annotated: Collection[Buffer]) -> dict[Buffer, S
                 "give all its descriptors one swizzle that divides a row's bytes, and the tile a multiple of 8 rows",
             )
     shapes = ((tile, tile.static_shape, width) for tile, width in found.items() if width)
-    return {tile: SharedLayout(shape[-2], shape[-1] * tile.dtype.bits // 8, width) for tile, shape, width in shapes}
+    loaded = {tile: SharedLayout(shape[-2], shape[-1] * tile.dtype.bits // 8, width) for tile, shape, width in shapes}
+    return loaded | {tile: layout for tile, layout in settled.items() if layout}
 
 
 def check_addresses(

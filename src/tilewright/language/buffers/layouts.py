@@ -24,6 +24,7 @@ from tilewright.language.builder import Builder, OpenKernel, building, current, 
 from tilewright.language.tiles.transfers import largest_shape, works_alone
 from tilewright.language.values.scalars import Integer, convert, from_extent, from_index, to_index, to_int
 from tilewright.layout.hints import SharedHint
+from tilewright.layout.shared import SharedLayout
 from tilewright.nvidia.atomics import Atomic
 from tilewright.nvidia.base import Instruction
 from tilewright.nvidia.escapes import Assert
@@ -261,7 +262,11 @@ def apply_annotations(kernel: OpenKernel, body: Block) -> tuple[Block, dict[Buff
         if (value := kernel.safe_values.get(buffer, kernel.safe_values.get(buffer.root))) is not None:
             body = _with_safe_value(as_loops(body, buffer), buffer, cast(value, buffer.dtype))
     swizzled = {b: x for b, x in kernel.layouts.items() if b.scope is Scope.SHARED and not _is_row_major(b, x[0])}
-    described = swizzled_tiles(body, swizzled)
+    described = swizzled_tiles(body, swizzled, kernel.settled)
+    for buffer, (layout, at) in kernel.layouts.items():
+        if buffer.root in kernel.settled and stored_as(buffer, layout) != kernel.settled[buffer.root]:
+            message = f"this layout is not the one that the descriptors of `{buffer.root.name}` were made for"
+            raise ProgramError(message, at, "give the tile one layout, before its first descriptor")
     for buffer, (layout, at) in kernel.layouts.items():
         if buffer.scope is Scope.GLOBAL:
             body = _stored_by(as_loops(body, buffer), buffer, layout)
@@ -279,9 +284,31 @@ def _tells_threads_apart(kernel: OpenKernel, body: Block) -> bool:
 
 def _is_row_major(buffer: Buffer, layout: Layout | SharedHint) -> bool:
     if isinstance(layout, SharedHint):
-        return not layout.swizzled
+        return not layout.widest_bytes
     stored = buffer.view("stored", layout._output_extents())
     return layout._extents == buffer.shape and stored.offset(layout._coordinates) is buffer.offset(layout._indices)
+
+
+def stored_as(buffer: Buffer, layout: Layout | SharedHint) -> SharedLayout | None:
+    """The storage that an annotation stands for, where descriptors make it binding. `None` is row-major."""
+    if _is_row_major(buffer, layout):
+        return None
+    (rows, columns), size = (1, *buffer.static_shape)[-2:], buffer.dtype.bytes
+    widths = [width for width in (128, 64, 32, 16) if columns * size % width == 0 and rows % 8 == 0]
+    if isinstance(layout, SharedHint):
+        found = [SharedLayout(rows, columns * size, width) for width in widths if 16 < width <= layout.widest_bytes]
+    else:
+        import numpy as np
+
+        places = np.array(_places(buffer, layout))
+        tried = (SharedLayout(height, columns * size, width) for height in (rows, 8) for width in widths)
+        found = [one for one in tried if np.array_equal(one.offset(np.arange(len(places)), size), places)]
+    if not found or not buffer.is_whole_view:
+        raise error(
+            f"no matrix descriptor can follow the layout of {describe(buffer.whole)}",
+            "give a whole tile of 8 n rows a named swizzle, or store it in blocks of 8 rows by 16 bytes",
+        )
+    return found[0]
 
 
 def _places(buffer: Buffer, layout: Layout) -> list[int]:

@@ -15,7 +15,7 @@ from tilewright.language.buffers.layouts import apply_annotations
 from tilewright.language.buffers.outgrown import with_room
 from tilewright.language.buffers.pools import with_pool
 from tilewright.language.buffers.private_fragments import with_private_fragments
-from tilewright.language.builder import Builder, OpenKernel, collective, current, error, inside_kernel
+from tilewright.language.builder import Builder, OpenKernel, collective, current, error, inside_kernel, without_labels
 from tilewright.language.control.branches import only_if
 from tilewright.language.control.loops import RunTimeLoop
 from tilewright.language.keywords import annotated, to_flag
@@ -57,7 +57,7 @@ def Kernel(
     if any(extent.buffers for extent in extents):
         raise error("a grid's extent cannot be read from a tensor", "pass it as a scalar, or as a T.dynamic size")
     blocks = tuple(map(Var.below, builder.take_names(*("bx", "by", "bz")[: len(extents)]), extents))
-    shape = _block_shape(128 if threads is None else threads)
+    shape = _block_shape(builder.block_sizes.get(builder.kernel_count, 128 if threads is None else threads))
     thread = Var.below("tx", math.prod(shape))
     cluster = () if cluster_dims is None else _cluster_shape(builder, cluster_dims, extents)
     preludes = [*builder.prelude, *filter(None, [prelude])]
@@ -67,6 +67,12 @@ def Kernel(
         builder.host_assertions = []
         yield from_index(blocks[0]) if len(blocks) == 1 else tuple(map(from_index, blocks))
     body, layouts = apply_annotations(kernel, with_room(block.body, kernel.layouts))
+    if kernel.schedule:
+        from tilewright.language.schedules.roles import as_roles
+
+        body, layouts = as_roles(body, layouts, kernel.schedule)
+    elif kernel.has_labels:
+        body = without_labels(body)
     if kernel.has_cluster_barriers:
         body = (ClusterArrive(relaxed=True, at=at), ClusterWait(at=at), *body)
     builder.kernel, builder.kernel_count = None, builder.kernel_count + 1

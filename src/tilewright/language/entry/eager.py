@@ -33,7 +33,7 @@ from tilewright.language import dtypes
 from tilewright.language.buffers.declarations import Pointer, declare, declares_parameter
 from tilewright.language.builder import Builder, error
 from tilewright.language.entry.dependencies import Dependencies, recording
-from tilewright.language.entry.programs import annotation_of, finish, plain_function, plainly_reported, tracing
+from tilewright.language.entry.programs import annotation_of, finish, plain_function, plainly_reported, traced, tracing
 from tilewright.language.tracing.names import Names, Undeclared
 from tilewright.language.tracing.source import definition, surroundings
 from tilewright.language.tracing.statements import Tracer, blaming_user
@@ -201,14 +201,15 @@ class EagerFunction:
 
     @plainly_reported
     def trace(self, static: Mapping[str, Any], constants: Mapping[str, int]) -> Traced:
-        declared: dict[str, Any] = {}
-        with tracing(self.function, self._around) as tracer:
-            builder = tracer.builder
+        def run(tracer: Tracer) -> Traced:
+            builder, declared = tracer.builder, dict[str, Any]()
             builder.constants = constants
             returned = self._run(tracer, static, declared)
             names = tuple(name for name in self.run_time if name in declared)
             builder.node = self._node
             return Traced(finish(builder, [declared[name] for name in names], returned), names)
+
+        return traced(self.function, self._around, run)
 
     def _run(
         self,

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright._forks import forks_delayed
 from tilewright.diagnostics import Function, Position, ProgramError, plainly_reported
@@ -20,12 +20,14 @@ from tilewright.language import dtypes
 from tilewright.language.buffers.address_spaces import in_address_spaces
 from tilewright.language.buffers.declarations import Pointer, declare
 from tilewright.language.buffers.tensors import Array
-from tilewright.language.builder import Builder, building, error
+from tilewright.language.builder import Builder, OtherBlockSize, building, error
 from tilewright.language.prim_funcs import PrimFunc
 from tilewright.language.tracing.names import Names, Undeclared
 from tilewright.language.tracing.objects import Objects
 from tilewright.language.tracing.source import definition, remember_text, surroundings
 from tilewright.language.tracing.statements import InlineFunction, Tracer, blaming_user
+
+Result = TypeVar("Result")
 
 
 def plain_function(function: Any, decorator: str) -> FunctionType:
@@ -40,6 +42,14 @@ def tracing(function: FunctionType, around: Mapping[str, Any], kind: type[Tracer
     builder.node, builder.objects = definition(function), Objects(builder)
     with forks_delayed(), building(builder), blaming_user(builder):
         yield kind(builder, Names(builder, function, around))
+
+
+def traced(function: FunctionType, around: Mapping[str, Any], run: Callable[[Tracer], Result]) -> Result:
+    block_sizes: dict[int, int] = {}
+    while True:
+        with suppress(OtherBlockSize), tracing(function, around) as tracer:
+            tracer.builder.block_sizes = block_sizes
+            return run(tracer)
 
 
 def annotation_of(function: FunctionType, name: str, around: Mapping[str, Any]) -> Any:
@@ -119,7 +129,8 @@ def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) 
         return prim_func
     function = plain_function(func, "T.prim_func")
     around, node = surroundings(function), definition(function)
-    with tracing(function, around) as tracer:
+
+    def run(tracer: Tracer) -> PrimFunc:
         builder, declared = tracer.builder, dict[str, Buffer | Var | Pointer]()
         tracer.names.guards_cells = False  # they are the factory's own variables
         if node.args.vararg or node.args.kwarg:
@@ -147,6 +158,8 @@ def prim_func(func: Callable[..., Any] | None = None, *, private: bool = False) 
         for name in args.keys() - declared.keys():
             raise error(f"the statement that annotates `{name}` was not reached", "annotate it whatever else holds")
         return finish(builder, [declared[name] for name in args], returned)
+
+    return traced(function, around, run)
 
 
 class Macro:

@@ -138,6 +138,18 @@ def mbarrier_arrive_expect_tx(mbarrier: Tile | Element, tx: Integer) -> None:
     _emit("mbarrier_expect_tx", mbarriers.MbarrierExpect, mbarrier_of(mbarrier), to_index(tx, "a byte count"), True)
 
 
+def ptx_init_barrier_thread_count(barrier_id: Tile | Element, thread_count: int) -> None:
+    """Makes an mbarrier new again, with another count. One thread calls it, and a barrier must follow."""
+    if not 0 < (count := to_int(thread_count, "a barrier's count")) < 2**20:
+        raise error(f"a barrier's count must be from 1 to {2**20 - 1}, not {count}")
+    _emit("ptx_init_barrier_thread_count", mbarriers.MbarrierInit, mbarrier_of(barrier_id), count, True)
+
+
+def ptx_fence_barrier_init() -> None:
+    """Makes the mbarriers that this thread has initialised visible to TMA and to the cluster."""
+    _emit("ptx_fence_barrier_init", mbarriers.MbarrierInitFence)
+
+
 def tma_copy(
     src: Tile | Element,
     dst: Tile | Element,
@@ -223,6 +235,11 @@ def ptx_wait_group(num: int) -> None:
 def cp_async_barrier_noinc(barrier: Tile | Element) -> None:
     """Each calling thread arrives once, when the asynchronous copies it has started have landed."""
     _emit("cp_async_barrier_noinc", mbarriers.AsyncArrive, mbarrier_of(barrier))
+
+
+def ptx_cp_async_barrier(barrier_id: Tile | Element) -> None:
+    """The barrier's phase also waits for the asynchronous copies that this thread has started. It is no arrival."""
+    _emit("ptx_cp_async_barrier", mbarriers.AsyncArrive, mbarrier_of(barrier_id), True)
 
 
 def wait_wgmma(id: int) -> None:

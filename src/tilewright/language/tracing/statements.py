@@ -68,6 +68,7 @@ class Tracer(Evaluator):
         for node in body:
             self.builder.node = node
             self.visit(node)
+            self.builder.end_label()
 
     def _Pass(self, node: ast.Pass) -> None:
         pass

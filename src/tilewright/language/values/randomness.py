@@ -16,16 +16,20 @@ from tilewright.language.values.scalars import Integer, Scalar, convert
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
+_GENERATORS = ("curandStatePhilox4_32_10_t", "curandStateXORWOW_t", "curandStateMRG32k3a_t")
 
 
 def rng_init(
     seed: Integer, seq: Integer | None = None, off: Integer = 0, generator: str = "curandStatePhilox4_32_10_t"
 ) -> None:
-    """Starts each thread at number `off` of stream `seq`. By default every thread of the grid has its own stream."""
+    """Starts each thread at number `off` of stream `seq`. By default every thread of the grid has its own stream.
+
+    Philox serves for each of cuRAND's generators.
+    """
     builder = inside_kernel("T.rng_init")
     kernel = builder.in_kernel("T.rng_init")
-    if generator != "curandStatePhilox4_32_10_t":
-        raise error(f"the generator {generator!r} is not supported", "leave it out, to use Philox")
+    if generator not in _GENERATORS:
+        raise error(f"the generator must be one of {', '.join(_GENERATORS)}, not {generator!r}")
     block: Expr = ZERO
     for index, extent in reversed(list(zip(kernel.block_indices, kernel.grid))):
         block = block * extent + index

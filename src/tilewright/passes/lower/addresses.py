@@ -12,19 +12,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.analysis.conditions import conjuncts, least, margin, without_quotient
-from tilewright.ir.arithmetic import TRUE, all_of, negate, product, select, with_args
+from tilewright.ir.arithmetic import TRUE, ZERO, all_of, negate, product, select, with_args
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import UINT8
-from tilewright.ir.expr import Const, Element, Expr, Load, Op, Var
+from tilewright.ir.expr import Address, Const, Element, Expr, Load, Op, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, For, If, Let, Stmt, Store
 from tilewright.ir.sums import split
 from tilewright.ir.traverse import branch, map_blocks, map_operands
-from tilewright.layout import SharedLayout
+from tilewright.layout.shared import CHUNK_BYTES, SharedLayout
 from tilewright.nvidia.atomics import Atomic
 from tilewright.nvidia.escapes import Extern
 from tilewright.nvidia.moves import AsyncCopy
-from tilewright.nvidia.tensor_core import PinRegisters
+from tilewright.nvidia.tensor_core import PinRegisters, Wgmma
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import local
 
@@ -127,6 +127,9 @@ class _Lowering:
                     lowered = replace(lowered, written=tuple(map(self.flat, lowered.written)))
                 elif isinstance(lowered, PinRegisters):
                     lowered = replace(lowered, buffer=self.flat(lowered.buffer))
+                elif isinstance(lowered, Wgmma):
+                    a, b = map(_past, (lowered.a, lowered.b), lowered.shifts)
+                    lowered = replace(lowered, a=a, b=b, shifts=(ZERO, ZERO))
                 yield map_blocks(lowered, lambda inner: self.block(inner, known))
 
     def _write(self, stmt: Store | Atomic, known: Known) -> Iterator[Stmt]:
@@ -140,6 +143,10 @@ class _Lowering:
         taken = replace(lowered, result=old), Store(kept, old, at=at)
         yield from branch(guard, taken, (Store(kept, Const(0, old.dtype), at=at),))
         yield Let(lowered.result, kept, at=at)
+
+
+def _past(start: Address, chunks: Expr) -> Address:
+    return start.buffer.address(start.args[0] + chunks * (CHUNK_BYTES // start.buffer.dtype.bytes))
 
 
 def _ratio(a: Expr, b: Expr) -> int:

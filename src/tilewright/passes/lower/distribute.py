@@ -25,6 +25,7 @@ from tilewright.ir.traverse import (
     contains,
     effects,
     expressions,
+    find,
     map_elements,
     renew,
     substitute_in,
@@ -38,7 +39,7 @@ from tilewright.nvidia.escapes import Extern, Print
 from tilewright.nvidia.mbarrier import MbarrierExpect
 from tilewright.nvidia.moves import VectorMove
 from tilewright.nvidia.sync import Barrier
-from tilewright.nvidia.tensor_core import PinRegisters, WgmmaWait
+from tilewright.nvidia.tensor_core import PinRegisters, Wgmma, WgmmaFence, WgmmaWait
 from tilewright.nvidia.tma import BulkCommit, BulkWait, ProxyFence, TensorLoad, TensorStore
 from tilewright.passes.context import VECTOR_BYTES, Context
 from tilewright.passes.lower.clusters import sum_in_cluster
@@ -63,7 +64,8 @@ LONG_ROW = 32
 def distribute(kernel: Kernel, context: Context) -> Kernel:
     distributor = _Distributor(kernel, context)
     body = distributor.bare_accesses(rewrite(kernel, distributor.lower).body)
-    return replace(kernel, body=_await_stores(_unroll_register_loops(body, set(distributor.registers.values()))))
+    registers = {*distributor.registers.values(), *(x.buffer for mma in find(body, Wgmma) for x in mma.operands)}
+    return replace(kernel, body=_await_stores(_unroll_register_loops(body, registers)))
 
 
 class _Distributor:
@@ -92,6 +94,8 @@ class _Distributor:
             )
         if isinstance(stmt, WgmmaWait):
             return replace(stmt, retires=()), *self._mmas.pins(stmt.retires, stmt)
+        if isinstance(stmt, WgmmaFence):
+            return *self._mmas.pins(stmt.operands, stmt), replace(stmt, operands=())
         if isinstance(stmt, PinRegisters):
             held = self.registers.get(stmt.buffer.root, stmt.buffer.root)
             return (replace(stmt, buffer=held),) if held.scope is Scope.LOCAL and len(held.shape) == 1 else ()

@@ -11,9 +11,9 @@ from tilewright.ir.statements import Block, Stmt
 from tilewright.ir.tiles import Gemm, entry
 from tilewright.layout import Layout, SharedLayout
 from tilewright.nvidia.base import WARP, WARPGROUP
+from tilewright.nvidia.sparsity import pieces_per_step
 from tilewright.nvidia.tensor_core import K_BYTES, Mma, PinRegisters, Wgmma, WgmmaCommit, WgmmaFence, descriptor_bits
 from tilewright.passes.place.mma import Tiling
-from tilewright.passes.place.sparse_operands import pieces_per_step
 from tilewright.passes.rewriting import repeat
 
 
@@ -79,8 +79,8 @@ class MmaSteps:
         yield WgmmaCommit(at=at)
 
     def pins(self, regions: tuple[Region, ...], origin: Stmt) -> Block:
-        fragments = (region.buffer for region in regions if region.buffer.scope is Scope.FRAGMENT)
-        return tuple(PinRegisters(self._registers[buffer], at=origin.at) for buffer in fragments)
+        held = (region.buffer for region in regions if region.buffer.scope is not Scope.SHARED)
+        return tuple(PinRegisters(self._registers.get(buffer, buffer), at=origin.at) for buffer in held)
 
     def _bits(self, region: Region, k_is_rows: bool) -> int:
         layout = self._layouts[region.buffer.root]

@@ -25,7 +25,7 @@ from tilewright.ir.traverse import (
 from tilewright.layout import Layout
 from tilewright.nvidia.atomics import Atomic
 from tilewright.nvidia.moves import LoadMatrix, VectorMove
-from tilewright.nvidia.tensor_core import DoubleMma, Mma
+from tilewright.nvidia.tensor_core import TensorCoreInstruction
 from tilewright.passes.context import Context
 from tilewright.passes.normalize.loop_forms import with_serial_sums
 from tilewright.passes.rewriting import rewrite
@@ -39,7 +39,7 @@ def moved(kernel: Kernel, roots: Iterable[Buffer], scope: Scope) -> Kernel:
     layouts = {buffer: layout for buffer, layout in kernel.layouts.items() if buffer not in swaps}
     if not swaps:
         return kernel
-    for stmt in (s for s in walk(kernel.body) if isinstance(s, Mma | DoubleMma | LoadMatrix | VectorMove)):
+    for stmt in (s for s in walk(kernel.body) if isinstance(s, TensorCoreInstruction | LoadMatrix | VectorMove)):
         for root in effects(stmt).buffers & swaps.keys() if scope is Scope.SHARED else ():
             raise ProgramError(
                 f"this needs {root.name} in registers, but its other uses put it in shared memory",

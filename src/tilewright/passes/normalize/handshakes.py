@@ -21,6 +21,7 @@ from tilewright.ir.arithmetic import index
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.expr import Address, Expr
 from tilewright.ir.program import Kernel
+from tilewright.ir.stacks import in_stage
 from tilewright.ir.statements import Block, For, Let, Role, Stmt
 from tilewright.ir.tiles import Copy
 from tilewright.ir.traverse import buffers_in, effects, find, map_elements, transform, walk
@@ -29,7 +30,6 @@ from tilewright.nvidia.sync import Barrier
 from tilewright.passes.context import Context, Tactic
 from tilewright.passes.normalize.fragment_homes import changes_hands
 from tilewright.passes.sync.pack_shared import WIDEST_SWIZZLE_PERIOD
-from tilewright.passes.sync.ring_stages import in_stage
 
 
 class _Handshake(Value):

@@ -34,7 +34,7 @@ from tilewright.ir.traverse import (
 from tilewright.layout import Layout
 from tilewright.nvidia.moves import LoadMatrix, VectorMove
 from tilewright.nvidia.sync import ThreadExit
-from tilewright.nvidia.tensor_core import DoubleMma, Mma, PinRegisters
+from tilewright.nvidia.tensor_core import PinRegisters, TensorCoreInstruction
 from tilewright.passes.context import Context
 from tilewright.passes.normalize.fragment_homes import moved, replica_group
 from tilewright.passes.rewriting import rewrite
@@ -60,7 +60,7 @@ def _is_registers(stmt: Stmt, operand: Expr) -> bool:
     if not isinstance(operand, Address) or operand.buffer.scope is not Scope.FRAGMENT:
         return False
     is_tile = prod(operand.buffer.static_shape) > LARGEST_REPLICATED and set(operand.args) == {ZERO}
-    return isinstance(stmt, Mma | DoubleMma | LoadMatrix | VectorMove) or (is_tile and not operand.buffer.base)
+    return isinstance(stmt, TensorCoreInstruction | LoadMatrix | VectorMove) or (is_tile and not operand.buffer.base)
 
 
 def place_bare_fragments(kernel: Kernel, context: Context) -> Kernel:

@@ -11,7 +11,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.ir.tiles import Copy
 from tilewright.ir.traverse import transform
-from tilewright.nvidia.mbarrier import AsyncArrive, MbarrierArrive, MbarrierExpect
+from tilewright.nvidia.mbarrier import AsyncArrive, MbarrierArrive, MbarrierExpect, MbarrierInitFence
 from tilewright.nvidia.moves import AsyncCommit, AsyncCopy, AsyncWait
 from tilewright.nvidia.sync import Barrier, SetRegisters
 from tilewright.nvidia.tensor_core import WgmmaCommit, WgmmaFence
@@ -38,7 +38,10 @@ def fit_hand_copies(kernel: Kernel, context: Context) -> Kernel:
             group = [BulkCommit(at=stmt.at)] * (stmt.barrier is None and "tma" in features)
             # Any one of the threads may be the one to tell the others that it is done.
             return replace(stmt, mode="sync", barrier=None), *group, Barrier(at=stmt.at)
-        if isinstance(stmt, BulkCommit | BulkWait | ProxyFence | MbarrierExpect) and "tma" not in features:
+        if (
+            isinstance(stmt, BulkCommit | BulkWait | ProxyFence | MbarrierExpect | MbarrierInitFence)
+            and "tma" not in features
+        ):
             return (
                 (MbarrierArrive(stmt.barrier, at=stmt.at),) if isinstance(stmt, MbarrierExpect) and stmt.arrive else ()
             )
@@ -64,5 +67,5 @@ def _without_cp_async(stmt: Stmt) -> Block | None:
     if isinstance(stmt, Copy) and stmt.mode == "async":
         return (replace(stmt, mode="sync"),)
     if isinstance(stmt, AsyncArrive):
-        return (MbarrierArrive(stmt.barrier, at=stmt.at),)
+        return () if stmt.is_extra else (MbarrierArrive(stmt.barrier, at=stmt.at),)
     return () if isinstance(stmt, AsyncCommit | AsyncWait) else None

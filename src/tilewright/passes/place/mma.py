@@ -23,6 +23,7 @@ from tilewright.ir.statements import Block, Stmt, Store
 from tilewright.ir.tiles import Gemm, Reduce, assign, elementwise, entry, parallel
 from tilewright.ir.traverse import branch, find
 from tilewright.layout import Digit, Layout, SharedLayout
+from tilewright.nvidia import sparsity
 from tilewright.nvidia.base import WARP, WARPGROUP
 from tilewright.nvidia.tensor_core import K_BYTES, WgmmaWait, multiplies, wgmma_feature
 from tilewright.passes.context import Context, Obstacle
@@ -95,7 +96,7 @@ class Tiling(Value):
             quad, pair = (Digit(2, 0, 8), Digit(2, 1, 2)), Digit(2, 1, 1)
         else:
             quad, pair = (Digit(2, 1, 1), Digit(2)), Digit(2, 0, 8)
-        pieces = sparse_operands.pieces_per_step(dtype)
+        pieces = sparsity.pieces_per_step(dtype)
         threads = (*quad, Digit(8, 0, 1), Digit(self.warps_m, 0, 16), Digit(self.warps_n))
         registers = (pair, Digit(steps, 1, pieces), Digit(self.slabs, 0, 16 * self.warps_m))
         return Layout((self.m, steps * pieces), threads, registers, self.group.start)
@@ -209,7 +210,9 @@ class _Chooser:
         held = self._fragment(f"{gemm.metadata.buffer.name}_held", layout, dtypes.UINT16, gemm)
 
         def load(row: Expr, number: Expr) -> Block:
-            return (Store(held.load(row, number), sparse_operands.piece(gemm, row, number), at=gemm.at),)
+            assert gemm.metadata is not None
+            value = sparsity.piece(gemm.metadata, gemm.transpose_metadata, row, number)
+            return (Store(held.load(row, number), value, at=gemm.at),)
 
         return (replace(parallel(layout.shape, load, gemm.at), layout=layout),), held.whole
 
@@ -270,7 +273,7 @@ class _Chooser:
             yield from staging
         staging, metadata = self._metadata_in_registers(gemm, tiling)
         yield from staging
-        pieces, depth = sparse_operands.pieces_per_step(inputs[0]), step * gemm.spread
+        pieces, depth = sparsity.pieces_per_step(inputs[0]), step * gemm.spread
         yield from branch(gemm.clear, (assign(gemm.c, lambda *_: Const(0, gemm.c.buffer.dtype), gemm.at),))
 
         def one_step(k: Expr) -> Iterable[Stmt]:

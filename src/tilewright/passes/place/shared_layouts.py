@@ -16,6 +16,7 @@ from tilewright.layout import SharedLayout
 from tilewright.layout.shared import LINE_BYTES
 from tilewright.nvidia.escapes import Extern
 from tilewright.nvidia.moves import LoadMatrix
+from tilewright.nvidia.tensor_core import Wgmma
 from tilewright.nvidia.tma import TensorLoad
 from tilewright.passes.context import Context
 from tilewright.passes.lower.matrix_moves import matrix_move
@@ -29,7 +30,8 @@ MOST_ROUNDS = 64
 def addressed_by_hand(kernel: Kernel) -> set[Buffer]:
     """Buffers whose addresses reach the user's CUDA or descriptors. Unless the program says so, they are row-major."""
     operands = (x for stmt in walk(kernel.body) if isinstance(stmt, Extern | TensorLoad) for x in expressions(stmt))
-    return {operand.buffer.root for operand in operands if isinstance(operand, Address)}
+    described = (x for mma in find(kernel.body, Wgmma) for x in (mma.a, mma.b) if x.buffer.scope is Scope.SHARED)
+    return {operand.buffer.root for operand in (*operands, *described) if isinstance(operand, Address)}
 
 
 def choose_shared_layouts(kernel: Kernel, context: Context) -> Kernel:

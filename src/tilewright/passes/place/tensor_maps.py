@@ -128,7 +128,7 @@ def boxes(copy: Copy, layouts: Mapping[Buffer, object], context: Context) -> Box
     if isinstance(layout, SharedLayout) and layout.lines_per_key:
         return Obstacle(f"{buffer.name} is swizzled for the threads that use it", _WHOLE_TILE)
     if isinstance(layout, SharedLayout):
-        width, swizzle, row_unit = layout.swizzle_bytes // size, layout.swizzle_bytes, 8
+        width, swizzle, row_unit = layout.swizzle_bytes // size, layout.engine_swizzle, 8
         whole_panels = shape[-1] % width == 0 and context.divides(width, tile.origin[-1])
         same_tiles = len(buffer.shape) > 1 and (layout.rows, layout.row_bytes) == (
             buffer.static_shape[-2],
@@ -144,7 +144,7 @@ def boxes(copy: Copy, layouts: Mapping[Buffer, object], context: Context) -> Box
     height = _side(shape[-2], row_unit) if has_rows else 1
     sides = (*(1,) * (len(shape) - 2), height, width)[-len(shape) :]
     count = prod(shape) // (height * width)
-    if not swizzle:
+    if not isinstance(layout, SharedLayout):
         steps = [buffer.strides[axis] * side for axis, side, extent in zip(tile.axes, sides, shape) if side < extent]
         starts = [
             buffer.offset(tile.origin),

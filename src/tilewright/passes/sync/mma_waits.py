@@ -13,9 +13,9 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Await, Produce, Release
 from tilewright.ir.statements import Block, Stmt
 from tilewright.ir.tiles import Gemm
-from tilewright.ir.traverse import contains, effects, find, transform
+from tilewright.ir.traverse import contains, effects, find, transform, walk
 from tilewright.nvidia.moves import AsyncCommit, AsyncWait
-from tilewright.nvidia.tensor_core import WgmmaWait
+from tilewright.nvidia.tensor_core import Wgmma, WgmmaFence, WgmmaWait
 from tilewright.passes.context import Context
 from tilewright.passes.place.mma import Tiling
 from tilewright.passes.rewriting import rewrite_blocks
@@ -23,13 +23,17 @@ from tilewright.passes.rewriting import rewrite_blocks
 
 def place_mma_waits(kernel: Kernel, context: Context) -> Kernel:
     by_hand = [gemm for gemm in find(kernel.body, Gemm) if gemm.asynchronous and gemm.unit == "wgmma"]
+    operands = (*_operands(by_hand), *_single_operands(find(kernel.body, Wgmma)))
+    fenced = _after_fences(kernel.body)
 
     def complete(stmt: Stmt) -> Block | None:
         """The program's own waits may end any of its own MMAs."""
+        if isinstance(stmt, WgmmaFence) and fenced[stmt]:
+            return (replace(stmt, operands=_single_operands(fenced[stmt])),)
         if not isinstance(stmt, WgmmaWait) or stmt.retires:
             return None
         # Pinning the registers of an MMA that is still in flight would serialise it.
-        retired = tuple(r for r in _operands(by_hand) if not stmt.pending or r.buffer.scope is Scope.SHARED)
+        retired = tuple(r for r in operands if not stmt.pending or r.buffer.scope is Scope.SHARED)
         return (replace(stmt, retires=retired),) if context.has("wgmma") else ()
 
     return replace(kernel, body=rewrite_blocks(transform(kernel.body, complete), partial(_place, kernel)))
@@ -37,6 +41,21 @@ def place_mma_waits(kernel: Kernel, context: Context) -> Kernel:
 
 def _operands(gemms: list[Gemm]) -> tuple[Region, ...]:
     return tuple(dict.fromkeys(region.buffer.whole for gemm in gemms for region in (*gemm.inputs, gemm.c)))
+
+
+def _single_operands(mmas: list[Wgmma]) -> tuple[Region, ...]:
+    return tuple(dict.fromkeys(operand.buffer.root.whole for mma in mmas for operand in mma.operands))
+
+
+def _after_fences(body: Block) -> dict[Stmt, list[Wgmma]]:
+    found: dict[Stmt, list[Wgmma]] = {}
+    latest: list[Wgmma] = []
+    for stmt in walk(body):
+        if isinstance(stmt, WgmmaFence):
+            latest = found.setdefault(stmt, [])
+        elif isinstance(stmt, Wgmma):
+            latest.append(stmt)
+    return found
 
 
 def _is_unplaced(stmt: Stmt | None) -> TypeGuard[Gemm]:

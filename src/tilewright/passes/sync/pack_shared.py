@@ -37,7 +37,7 @@ from tilewright.layout import SharedLayout
 from tilewright.nvidia.atomics import Atomic
 from tilewright.nvidia.escapes import Assert, Extern
 from tilewright.nvidia.sync import ThreadExit
-from tilewright.nvidia.tensor_core import WgmmaWait
+from tilewright.nvidia.tensor_core import Wgmma, WgmmaWait
 from tilewright.nvidia.tma import TensorLoad
 from tilewright.passes.context import VECTOR_BYTES, Context
 from tilewright.passes.place.shared_layouts import addressed_by_hand
@@ -104,7 +104,7 @@ def _alignment(buffer: Buffer, kernel: Kernel, described: set[Buffer]) -> int:
 
 def _behind_descriptors(kernel: Kernel) -> set[Buffer]:
     """With descriptors of its own, a program may swizzle any tile whose address it takes, from the tile's start."""
-    users = [stmt for stmt in walk(kernel.body) if isinstance(stmt, Extern | TensorLoad)]
+    users = [stmt for stmt in walk(kernel.body) if isinstance(stmt, Extern | TensorLoad | Wgmma)]
     if all(isinstance(s, Extern) and not any(isinstance(x, TensorMap) for x in s.operands) for s in users):
         return set()
     return {buffer for buffer in addressed_by_hand(kernel) if not buffer.arrive_counts}

@@ -15,6 +15,7 @@ from tilewright.ir.buffers import Buffer, constants
 from tilewright.ir.expr import Const, Expr, Load, Var
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce
+from tilewright.ir.stacks import in_stage
 from tilewright.ir.statements import Block, For, Stmt, Store
 from tilewright.ir.tiles import Copy, Parallel
 from tilewright.ir.traverse import branch, contains, effects, find, transform
@@ -29,7 +30,6 @@ from tilewright.passes.place.tensor_maps import Boxes, boxes
 from tilewright.passes.schedule.engines import MOST_FETCHED_BYTES
 from tilewright.passes.sync.channels import Channel, arrive_for_warp
 from tilewright.passes.sync.prefetch import with_prefetch
-from tilewright.passes.sync.ring_stages import in_stage
 
 
 def copies_asynchronously(fill: Produce) -> bool:

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from tilewright.analysis.footprints import is_tma_copy, revisited_tensors, touched_by_lanes
+from tilewright.analysis.footprints import is_on_wgmma, is_tma_copy, revisited_tensors, touched_by_lanes
 from tilewright.analysis.thread_groups import overlap
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.program import Kernel
 from tilewright.ir.rings import Produce, Release
 from tilewright.ir.statements import Block, Break, Continue, For, Loop, Stmt
-from tilewright.ir.tiles import Copy, Gemm, Parallel, exchanges
-from tilewright.ir.traverse import contains, effects, expressions, find, own_effects, transform, walk
+from tilewright.ir.tiles import Copy, Parallel, exchanges
+from tilewright.ir.traverse import contains, effects, find, own_effects, transform, walk
 from tilewright.nvidia.cluster import ClusterArrive, ClusterWait, RemoteMove
 from tilewright.nvidia.mbarrier import AsyncArrive, MbarrierArrive, MbarrierWait
 from tilewright.nvidia.moves import AsyncWait
@@ -36,7 +36,7 @@ def place_proxy_fences(kernel: Kernel, context: Context) -> Kernel:
 
 def _for_tiles(body: Block, by_threads: frozenset[Buffer], placement: Mapping[Buffer, range]) -> Block:
     """Where threads write what TMA or `wgmma` touches, they fence before each signal that may publish those writes."""
-    engines = [s for s in walk(body) if (isinstance(s, Gemm) and s.unit == "wgmma") or is_tma_copy(s)]
+    engines = [s for s in walk(body) if is_on_wgmma(s) or is_tma_copy(s)]
     loaded = effects(*(load for fill in find(body, Produce) for load in fill.body if isinstance(load, Copy))).writes
     shared = {b for b in effects(*engines).buffers | loaded if b.scope is Scope.SHARED and not b.arrive_counts}
     if not (mixed := shared & by_threads):
@@ -77,8 +77,8 @@ def _signals(stmt: Stmt) -> bool:
 
 def _touched_by_own_lanes(stmt: Stmt) -> frozenset[Buffer]:
     """Leaving out the statements within it."""
-    if isinstance(stmt, WgmmaWait) or (isinstance(stmt, Gemm) and stmt.unit == "wgmma"):
-        return frozenset(buffer for expr in expressions(stmt) for buffer in expr.roots)
+    if isinstance(stmt, WgmmaWait) or is_on_wgmma(stmt):
+        return touched_by_lanes((stmt,))
     return own_effects(stmt).buffers
 
 

@@ -15,6 +15,7 @@ from tilewright.ir.expr import Const, Expr, Var
 from tilewright.ir.program import BLOCKS_PER_SM, Kernel
 from tilewright.ir.rings import Await, Produce, Release, Ring
 from tilewright.ir.schedule import Schedule
+from tilewright.ir.stacks import in_stage, stacked
 from tilewright.ir.statements import Block, Break, For, If, Let, Loop, Role, Stmt, Store
 from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import branch, effects, find, map_blocks, map_expressions, renew, transform
@@ -31,7 +32,6 @@ from tilewright.passes.schedule.register_budget import registers_each
 from tilewright.passes.sync.channels import Channel, arrive_for_warp
 from tilewright.passes.sync.ping_pong import in_ping_pong
 from tilewright.passes.sync.producer import Producer, arrivals, copies_asynchronously
-from tilewright.passes.sync.ring_stages import in_stage, stacked
 
 
 def split_roles(kernel: Kernel, context: Context) -> Kernel:

@@ -14,6 +14,7 @@ from tilewright.ir.buffers import Buffer
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expr import Expr, Var
 from tilewright.ir.rings import Await, Produce, Release, Ring
+from tilewright.ir.stacks import in_stage, stacked
 from tilewright.ir.statements import Block, For, Let, Stmt, Store
 from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import branch, effects, find, renew, substitute_in, transform
@@ -24,7 +25,6 @@ from tilewright.nvidia.tensor_core import WgmmaWait
 from tilewright.passes.context import Context
 from tilewright.passes.rewriting import repeat
 from tilewright.passes.sync.predicates import counter_for, first_taken, over_taken
-from tilewright.passes.sync.ring_stages import in_stage, stacked
 
 
 class Row(NamedTuple):

@@ -1,4 +1,4 @@
-"""Gives a ring's buffers a leading dimension of stages."""
+"""Gives buffers a leading dimension of stages."""
 
 from __future__ import annotations
 
