@@ -28,6 +28,8 @@ TINY = [
     memory.ScatterAdd((3, 9), (3, 50)),
     hardware.ClusterGemm(256, 128, 128),
     hardware.SparseGemm(128, 128, 128),
+    hardware.DeclaredGemm(128, 128, 128),
+    hardware.EmittedGemm(128, 128, 128),
     grid.Barrier(3, 2),
     grid.Solver(9, rounds=2, blocks=2),
     startup.BoundAdd(n=100),

@@ -1,4 +1,4 @@
-"""A GEMM in clusters and a sparse one, beside TileLang and the dense product of cuBLAS."""
+"""GEMMs that are sparse or scheduled by hand, beside TileLang and the dense product of cuBLAS."""
 
 from benchmarks.case import Candidate, tile_candidates
 from benchmarks.programs import program
@@ -41,5 +41,13 @@ class SparseGemm(ClusterGemm):
         return *t.compressed, t.b, *t.outputs
 
 
+class DeclaredGemm(ClusterGemm):
+    name = "declared_gemm"
+
+
+class EmittedGemm(ClusterGemm):
+    name = "emitted_gemm"
+
+
 def cases():
-    return [ClusterGemm(4096, 4096, 4096), SparseGemm(4096, 4096, 4096)]
+    return [kind(4096, 4096, 4096) for kind in (ClusterGemm, SparseGemm, DeclaredGemm, EmittedGemm)]

@@ -407,3 +407,39 @@ def test_the_simulator_finds_a_missing_fence_or_wait(fault, message):
 def test_an_older_gpu_is_named():
     with pytest.raises(ProgramError, match="needs warpgroup products, which this build for sm_80 lacks"):
         SIMULATED[0].run(faulty(None), np.ones((64, 16), "f2"), zeros(64, 64))
+
+
+def pipelined(pending):
+    emitter = T.WGMMATensorCoreIntrinEmitter(*HALVES, False, True, 4, 1, 16, 64, 64)
+
+    @jit
+    def kernel(a: halves(4 * 64, 640), b: halves(2 * 64, 640), c: floats(4 * 64, 2 * 64)):
+        with T.Kernel(4, 2, threads=128) as (row, column):
+            left, right = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.annotate_layout({total: emitter.make_mma_store_layout(total)})
+            T.clear(total)
+            for k in T.Pipelined(10, num_stages=2):
+                if pending:
+                    T.warpgroup_wait(0)
+                T.copy(a[row * 64, k * 64], left)
+                T.copy(b[column * 64, k * 64], right)
+                emitter.wgmma(left, right, total, wg_wait=pending)
+            T.warpgroup_wait(0)
+            T.copy(total, c[row * 64, column * 64])
+
+    return kernel
+
+
+@on_hopper
+@pytest.mark.parametrize("pending", [0, -1])
+def test_a_tile_is_not_loaded_again_while_instructions_read_it(mode, pending):
+    a, b = small(256, 640), small(128, 640)
+    mode.run(pipelined(pending), a.astype("f2"), b.astype("f2"), c := zeros(256, 128))
+    same(c, a @ b.T)
+
+
+@pytest.mark.parametrize(("pending", "by_tma"), [(0, True), (-1, False)])
+def test_a_producer_loads_the_tiles_whose_instructions_end_within_the_iteration(monkeypatch, pending, by_tma):
+    monkeypatch.setenv("TILEWRIGHT_ARCH", "sm_90a")
+    assert ("tma_load" in pipelined(pending).compile().get_kernel_source()) == by_tma

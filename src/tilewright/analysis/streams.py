@@ -23,7 +23,7 @@ from tilewright.ir.tiles import Copy, Parallel
 from tilewright.ir.traverse import buffers_in, effects, expressions, find, has_collective, walk
 from tilewright.layout import Layout
 from tilewright.nvidia.atomics import Atomic
-from tilewright.nvidia.tensor_core import Wgmma, WgmmaCommit, WgmmaWait
+from tilewright.nvidia.tensor_core import Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 
 
 class Stream(Value):
@@ -64,14 +64,15 @@ def _streams(kernel: Kernel, block: Block, loop: For | None) -> Iterator[Stream]
 
 
 def _until_mmas_end(uses: list[Stmt], span: Block, tile: Buffer) -> list[Stmt]:
-    """The program's own `wgmma`s use the tile until it waits for them all. If it may not, there is no last use."""
+    """The program's own `wgmma`s use the tile from their fence until it waits for them all. Without that, no uses."""
     if not (starts := [use for use in uses if tile in effects(*find((use,), Wgmma)).reads]):
         return uses
+    fences = [stmt for stmt in span[: span.index(starts[0])] if isinstance(stmt, WgmmaFence)]
     is_committed = False
     for stmt in span[span.index(starts[-1]) + 1 :]:
         is_committed |= isinstance(stmt, WgmmaCommit)
         if is_committed and isinstance(stmt, WgmmaWait) and not stmt.pending:
-            return sorted({*uses, stmt}, key=span.index)
+            return sorted({*fences[-1:], *uses, stmt}, key=span.index)
     return []
 
 

@@ -49,6 +49,7 @@ from tilewright.nvidia.atomics import Atomic
 from tilewright.nvidia.base import WARP
 from tilewright.nvidia.cluster import ClusterArrive
 from tilewright.nvidia.sync import ThreadExit
+from tilewright.nvidia.tensor_core import Wgmma
 from tilewright.passes.context import Context, Obstacle, Tactic
 from tilewright.passes.place import tensor_maps
 from tilewright.passes.place.mma import Tiling
@@ -76,7 +77,7 @@ class _Exit(Value):
 
 
 def store_through_tma(kernel: Kernel, context: Context) -> Kernel:
-    wanted = context.has("tma") and context.allows(Tactic.TMA_STORE) and contains(kernel.body, Gemm)
+    wanted = context.has("tma") and context.allows(Tactic.TMA_STORE) and contains(kernel.body, Gemm, Wgmma)
     if not wanted:
         return kernel
     rewriter = _Rewriter(kernel, context)

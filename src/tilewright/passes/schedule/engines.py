@@ -41,6 +41,7 @@ from tilewright.nvidia.cluster import ClusterInstruction
 from tilewright.nvidia.escapes import Assert, Breakpoint, Extern, Print
 from tilewright.nvidia.mbarrier import MbarrierInstruction
 from tilewright.nvidia.sync import Barrier, WarpBarrier
+from tilewright.nvidia.tensor_core import PinRegisters, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 from tilewright.nvidia.warp import Exchange
 from tilewright.passes.context import Context, Obstacle, Tactic
 from tilewright.passes.place.coalescing import aligned_width
@@ -74,7 +75,7 @@ def with_register_loads(
     if any(e.versions and e.role != "producer" for e in entries) or any(inner.stages for inner in find(loop.body, For)):
         return entries
     is_fed, in_order = any(e.role == "producer" for e in entries), tuple(e.stmt for e in entries) == loop.body
-    if contains(loop.body, Gemm) != is_fed or (is_fed and (not in_order or any(e.stage > 0 for e in entries))):
+    if contains(loop.body, Gemm, Wgmma) != is_fed or (is_fed and (not in_order or any(e.stage > 0 for e in entries))):
         return entries
     fills = {stream.load for stream in found}  # for these, versions would mean a ring of tiles
     tiles = {stream.tile for stream in found if is_fed}
@@ -118,7 +119,7 @@ def _for_consumers(kernel: Kernel, found: list[Stream], context: Context) -> Ite
 def _for_producer(kernel: Kernel, found: list[Stream], context: Context) -> list[Entry]:
     """The loads that a producer should take, or none if the kernel is better off without one."""
     wanted = context.options.warp_specialization and context.allows(Tactic.SPECIALIZATION) and context.has("tma")
-    if not wanted or not context.has("setmaxnreg") or not contains(kernel.body, Gemm):
+    if not wanted or not context.has("setmaxnreg") or not contains(kernel.body, Gemm, Wgmma):
         return []
     if obstacle := _role_obstacle(kernel):
         if any(stream.is_pipelined for stream in found):
@@ -226,6 +227,8 @@ def _ignores_producer(stmt: Stmt, kernel: Kernel) -> bool:
         return not minds_block and stmt.function.partition("<")[0] in re.findall(r"\w+", kernel.prelude)
     if isinstance(stmt, Barrier):
         return stmt.threads is None and stmt.number is ZERO
+    if isinstance(stmt, Wgmma | WgmmaFence | WgmmaCommit | WgmmaWait | PinRegisters):
+        return contains(kernel.body, Wgmma)  # and not inline CUDA's, whose tiles nothing follows
     return isinstance(stmt, Assert | Atomic | Breakpoint | Print | Exchange | WarpBarrier)
 
 

@@ -16,6 +16,7 @@ from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import effects, find
 from tilewright.layout import Layout
 from tilewright.nvidia.base import WARP, WARPGROUP
+from tilewright.nvidia.tensor_core import Wgmma
 from tilewright.passes.context import Context, Tactic
 
 REGISTERS_PER_SM = 65536
@@ -55,7 +56,9 @@ def consumer_needs(kernel: Kernel) -> int:
     for loop in (loop for loop in find(kernel.body, For) if loop.stages):
         fragments = (buffer for buffer in effects(loop).reads if buffer.scope is Scope.FRAGMENT)
         operands += (buffer for buffer in fragments if fate(loop.body, buffer) is Fate.READ)
-    return fragment_registers(kernel, *operands) + BASE_REGISTERS + 24 * (len(gemms) > 1)
+    singles = {operand.buffer.root for mma in find(kernel.body, Wgmma) for operand in mma.operands}
+    arrays = sum(buffer.size_bytes // 4 for buffer in singles if buffer.scope is Scope.LOCAL)
+    return fragment_registers(kernel, *operands, *singles) + arrays + BASE_REGISTERS + 24 * (len(gemms) > 1)
 
 
 def registers_each(threads: int) -> int:
@@ -65,6 +68,7 @@ def registers_each(threads: int) -> int:
 
 def _least_entry(kernel: Kernel) -> int:
     largest = max((fragment_registers(kernel, gemm.c.buffer) for gemm in find(kernel.body, Gemm)), default=0)
+    largest = max((largest, *(mma.n * mma.c.buffer.dtype.bytes // 8 for mma in find(kernel.body, Wgmma))))
     return min(largest, 128) + BASE_REGISTERS + 4
 
 

@@ -23,7 +23,7 @@ from tilewright.ir.schedule import Entry, Schedule
 from tilewright.ir.statements import Block, For, Let, Role, Stmt, Store
 from tilewright.ir.tiles import Copy, Gemm, Parallel
 from tilewright.ir.traverse import buffers_in, contains, effects, find, map_blocks, replace_buffers, transform, walk
-from tilewright.nvidia.tensor_core import WgmmaWait
+from tilewright.nvidia.tensor_core import Wgmma, WgmmaWait
 from tilewright.passes.context import Context
 from tilewright.passes.sync import staging
 from tilewright.passes.sync.copies import asynchronously
@@ -117,7 +117,7 @@ class _Expander:
         entries = [entry for inner in iteration.body if (entry := self._entries.get(inner))]
         entries = entries if len(entries) == len(iteration.body) else []  # the policy costs a table of loads alone
         # A loop that loads straight into registers gets its stages from iterations that stand side by side.
-        is_tiled = contains(stmt.body, Gemm, Role) or any(s in self._streams for s in find(stmt.body, Stmt))
+        is_tiled = contains(stmt.body, Gemm, Wgmma, Role) or any(s in self._streams for s in find(stmt.body, Stmt))
         loop = replace(stmt, unroll=1 if is_tiled else stmt.stages)
         if any(entry.stage > 0 or entry.order != place for place, entry in enumerate(entries)):
             parts = self._parts(iteration.body)
@@ -155,7 +155,8 @@ def _releases_first(block: list[Stmt]) -> Block:
 
 def _is_independent(stmt: Stmt, release: Release) -> bool:
     touched = effects(stmt).buffers.union(region.buffer for wait in find((stmt,), WgmmaWait) for region in wait.retires)
-    return not contains((stmt,), For) and touched.isdisjoint(release.ring.buffers)
+    is_programs_wait = any(not wait.retires for wait in find((stmt,), WgmmaWait))
+    return not (contains((stmt,), For) or is_programs_wait) and touched.isdisjoint(release.ring.buffers)
 
 
 def _in_tile_order(kernel: Kernel, schedule: Schedule) -> Kernel:

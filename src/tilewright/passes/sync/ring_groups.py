@@ -17,11 +17,12 @@ from tilewright.ir.rings import Await, Produce
 from tilewright.ir.statements import Block, For
 from tilewright.ir.tiles import Gemm, Parallel
 from tilewright.ir.traverse import contains, effects, find
+from tilewright.nvidia.tensor_core import Wgmma
 
 
 def joined(block: Block, streams: Sequence[Stream]) -> list[Stream]:
     """The block's streams, each with the first and the last use of all that it shares a ring with."""
-    products = [place for place, stmt in enumerate(block) if contains((stmt,), Gemm)]
+    products = [place for place, stmt in enumerate(block) if contains((stmt,), Gemm, Wgmma)]
     tiles = {stream.tile for stream in streams}
     if not all({gemm.a.buffer, gemm.b.buffer} <= tiles for gemm in find(block, Gemm)[1:]):
         return list(streams)  # a chain of MMAs is long, and gains more by giving each tile back as soon as it can
