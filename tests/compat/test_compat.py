@@ -112,3 +112,16 @@ def test_the_target_names_a_compute_version():
 
     assert nvcc.get_target_compute_version(determine_target("sm_80", return_object=True)) == "8.0"
     assert determine_target() == "cuda"
+
+
+def test_the_names_are_found_in_tilelangs_own_modules():
+    program = """
+        import tilewright.compat; tilewright.compat.install()
+        import tilelang.language as T
+        from tilelang.cuda.intrinsics.macro import mma_macro_generator, wgmma_macro_generator
+        from tilelang.language.warp_specialize import WSSchedule
+        assert (WSSchedule, T.builtin.sync_threads) == (T.WSSchedule, T.sync_threads)
+        assert wgmma_macro_generator.TensorCoreIntrinEmitter is T.WGMMATensorCoreIntrinEmitter
+        assert mma_macro_generator.TensorCoreIntrinEmitter is T.TensorCoreIntrinEmitter
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)

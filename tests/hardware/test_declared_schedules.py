@@ -279,3 +279,56 @@ def test_a_barrier_gets_a_new_count_and_waits_for_copies(mode):
 
     mode.run(kernel, x := small(32, 4), y := zeros(32, 4))
     same(y, x)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "message"),
+    [
+        (["loop"], ["store"], "reads `done` here, and runs nothing that sets it within the loop"),
+        (["loop", "last"], ["store", "next"], "reads `scale` here, and runs nothing that sets it"),
+    ],
+)
+def test_a_role_must_set_the_variables_that_it_reads(outer, inner, message):
+    with pytest.raises(ProgramError, match=f"the role 'b' {message}"):
+
+        @T.prim_func
+        def kernel(out: ints(5)):
+            with T.Kernel(1):
+                done, scale = T.alloc_var("int32"), T.alloc_var("int32")
+                scopes = [
+                    T.WSScope("loop", {"a": ["next"], "b": inner}),
+                    T.WSScope(ROOT, {"a": ["set", "loop"], "b": outer}),
+                ]
+                T.annotate_ws_schedule(T.WSSchedule(4, [role("a", 0, 1), role("b", 1, 2)], [], scopes))
+                with T.ws_op("set"):
+                    scale = 3
+                with T.ws_op("loop"):
+                    while done < 4:
+                        with T.ws_op("store"):
+                            out[done] = 1
+                        with T.ws_op("next"):
+                            done += 1
+                with T.ws_op("last"):
+                    out[4] = scale
+
+
+@every_mode
+def test_an_id_ends_with_a_macro_that_returns_and_a_guard_may_pick_threads(mode):
+    @T.macro
+    def first_of(x):
+        with T.ws_op("first"):
+            return x[0]
+
+    @jit
+    def kernel(x: ints(128), out: ints(2, 128)):
+        with T.Kernel(1):
+            T.annotate_ws_schedule(
+                T.WSSchedule(4, [role("a", 0, 4)], [], [T.WSScope(ROOT, {"a": ["first", "copy", "fill"]})])
+            )
+            first = first_of(x)
+            if T.get_thread_binding() < 32 and x[1] > 0:
+                T.copy(x, out[0, :], annotations=named("copy"))
+            T.fill(out[1, :], first, annotations=named("fill"))
+
+    mode.run(kernel, x := count(128) + 7, out := np.zeros((2, 128), "i4"))
+    same(out, [x, np.full(128, 7)])

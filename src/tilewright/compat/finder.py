@@ -47,7 +47,7 @@ _SPARSE = {
 }
 _PARTIAL: dict[str, dict[str, str]] = {
     **{path: {} for path in _INTERNALS.split()},
-    **{f"language.{path}": _LANGUAGE for path in ("common", "kernel", "tir", "tir.ir", "tir.op")},
+    **{f"language.{path}": _LANGUAGE for path in ("tir.ir", "tir.op")},
     **{f"tvm.{path}.{part}": {"*": "tilewright.tvm.tirx"} for path in ("tir", "tirx") for part in ("expr", "op")},
     "autotuner.param": {"AutotuneResult": "tilewright.autotuner.search:AutotuneResult"},
     "rocm.target": {"check_hip_availability": "builtins:bool"},
@@ -151,11 +151,19 @@ def _tilelang(name: str) -> Callable[[], Any] | None:
         return lambda: _module(name, _top_level, __version__=VERSION)
     if path in _PARTIAL:
         return lambda: _partial(name, _PARTIAL[path])
+    if path.startswith("language.") and path.partition(".")[2] in _language_modules():
+        return lambda: _partial(name, _LANGUAGE)
     if path == "language.dtypes":
         return _dtypes
     if path == "jit":  # both a module and the decorator
         return _jit_as_module
     return _existing(f"tilewright.{path}")
+
+
+def _language_modules() -> list[str]:
+    from tilewright.language.unsupported import SUBMODULES
+
+    return SUBMODULES.split()
 
 
 def _jit_as_module() -> Any:

@@ -171,8 +171,12 @@ class Region:
             return self != other
         if self.axes == other.axes and all(self.origin[axis] is other.origin[axis] for axis in self.axes):
             return False
+        return not self.is_apart_from(other)
+
+    def is_apart_from(self, other: Region) -> bool:
+        """Whether they are boxes of one buffer that surely do not meet."""
         spans = zip(self.origin, self.extents, other.origin, other.extents)
-        return not any((y - x - m).low >= 0 or (x - y - n).low >= 0 for x, m, y, n in spans)
+        return self.buffer is other.buffer and any((y - x - m).low >= 0 or (x - y - n).low >= 0 for x, m, y, n in spans)
 
     def with_shape(self, shape: Sequence[Expr]) -> Region:
         """The same origin, with other extents along `axes`."""

@@ -1,11 +1,13 @@
 """The kernel language: `import tilewright.language as T`."""
 
+import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from tilewright._collector import collector_paused as _collector_paused
 
 with _collector_paused():
     from tilewright.language import dtypes
+    from tilewright.language import unsupported as _unsupported
     from tilewright.language.buffers import declarations
     from tilewright.language.buffers.declarations import (
         FragmentBuffer,
@@ -297,7 +299,6 @@ with _collector_paused():
         reducer_update,
     )
     from tilewright.language.tiles.scaled_products import gemm_blockscaled
-    from tilewright.language.unsupported import missing_name as _missing_name
     from tilewright.language.values import scalars
     from tilewright.language.values.functions import (
         Cast,
@@ -518,9 +519,11 @@ __all__ = [  # noqa: RUF022
 
 if not _TYPE_CHECKING:  # editors should still flag a misspelt name
 
-    def __getattr__(name: str) -> dtype:
+    def __getattr__(name: str) -> "dtype | _unsupported.Submodule":
         if found := dtypes.vector_named(name) or dtypes.foreign_named(name):
             return found
         if (private := "__" + name.partition("__")[2]) in __all__:  # as Python spells `T.__exp` within a class
             return globals()[private]
-        raise _missing_name(name, __all__)
+        if name in _unsupported.SUBMODULES.split():
+            return _unsupported.Submodule(name, _sys.modules[__name__])
+        raise _unsupported.missing_name(name, __all__)

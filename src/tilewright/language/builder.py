@@ -261,6 +261,7 @@ class Builder:
         return self.block
 
     def close(self) -> Block:
+        self.end_label()
         block = self.block
         block.close()
         self._live.difference_update(block.variables)

@@ -1,13 +1,15 @@
-"""The error for a name that the language lacks."""
+"""What stands for a name that the language lacks: an error, or for a module of TileLang's, the language itself."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
+from types import ModuleType
+from typing import Any, NoReturn
 
 from tilewright.diagnostics import ProgramError, suggest
-from tilewright.language.builder import here
+from tilewright.language.builder import error, here
 
 _TVM = """Any AnyDType Assert BufferLoad Call CallEffectKind CommReducer IterVar JITFunc KernelLaunchFrame Let
 ProducerLoad Ptr Range Reduce StringImm TVMBackend.* WarpSpecializeFrame While allocate anylist_.* arg axis bind
@@ -16,7 +18,7 @@ decl_buffer (start|end)_profile_intrinsic env_thread func_(name|ret) get_active_
 (get|has)_let_value index_map init iter_var launch_thread let llvm_.* lookup_param meta_var q_multiply_shift.* reads ret
 sblock.* target tvm_(stack_.*|struct_.*|throw_last_error|tuple) undef validate_gemm_ab_dtypes var void vscale where
 writes"""
-_MODULES = """annotations atomic builtin common copy_op customize eager experimental fill_op frame gemm_op kernel
+SUBMODULES = """annotations atomic builtin common copy_op customize eager experimental fill_op frame gemm_op kernel
 logical loop math_intrinsics meta overrides proxy reduce_op scan_op symbolics tile_schedule tir utils warp_specialize"""
 
 _REASONS: list[tuple[str, str, str | None]] = [
@@ -42,7 +44,6 @@ _REASONS: list[tuple[str, str, str | None]] = [
         "use T.alloc_barrier, T.mbarrier_wait_parity and T.tma_copy",
     ),
     (_TVM, "it builds or inspects TVM's IR, and Tilewright has none", "write the statement in plain Python"),
-    (_MODULES, "it is one of TileLang's own modules", "take the name that you want from T itself"),
 ]
 """Patterns of TileLang's names that are left out, with spaces between them; why; and what to do instead."""
 
@@ -59,3 +60,16 @@ def missing_name(name: str, known: Iterable[str]) -> UnknownName:
             return UnknownName(f"T.{name} cannot be used: {reason}", here(), fix)
     alike = (other for other in known if SequenceMatcher(None, name.lower(), other.lower()).ratio() >= 0.8)
     return UnknownName(f"the language has no T.{name}", here(), suggest(name, alike))
+
+
+class Submodule:
+    """TileLang defines its names in modules such as `T.builtin`. Here each of those has all the names."""
+
+    def __init__(self, name: str, language: ModuleType) -> None:
+        self._name, self._language = name, language
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._language, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise error(f"T.{self._name} is one of TileLang's modules", suggest(self._name, self._language.__all__))

@@ -168,6 +168,8 @@ def ws_op(op_id: str) -> Iterator[None]:
     """Gives its statements one id in the kernel's schedule. Around a `while` loop, that may be a scope's."""
     builder = collective("T.ws_op")
     builder.begin_label(op_id)
-    yield
-    builder.end_label()
-    builder.emit(Label(None))
+    try:
+        yield
+    finally:  # a `return` may leave it
+        builder.end_label()
+        builder.emit(Label(None))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from tilewright._records import Record
+from tilewright.analysis.conditions import conjuncts
 from tilewright.analysis.signals import is_opaque
 from tilewright.diagnostics import Position, ProgramError
 from tilewright.ir.arithmetic import TRUE, all_of, negate
@@ -76,8 +77,10 @@ def _parts(block: Block, guard: Expr, scopes: Collection[str]) -> Iterator[Opera
         elif isinstance(stmt := body[0], If) and contains(body, Label):
             test = stmt.condition
             if test.buffers:
-                test = Var.like("taken", test)
-                yield Operation(None, (Let(test, stmt.condition, at=stmt.at),), guard, stmt.at)
+                taken = Var.like("taken", test)
+                yield Operation(None, (Let(taken, test, at=stmt.at),), guard, stmt.at)
+                # Tests of the thread index stay in sight, since they may make roles.
+                test = all_of((*(part for part in conjuncts(test) if not part.buffers), taken))
             yield from _parts(stmt.then, all_of((guard, test)), scopes)
             yield from _parts(stmt.otherwise, all_of((guard, negate(test))), scopes)
         else:

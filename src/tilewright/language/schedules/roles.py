@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations, groupby, takewhile
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 from tilewright.analysis.thread_groups import overlap
 from tilewright.diagnostics import ProgramError
 from tilewright.ir.arithmetic import FALSE, TRUE, ZERO, all_of, at_most, cast, index, less, negate, select
-from tilewright.ir.buffers import Buffer, Region, Scope
+from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import BOOL, INDEX, INT32, UINT64, DType
 from tilewright.ir.expr import Const, Expr, Load, Var
 from tilewright.ir.stacks import in_stage
@@ -117,8 +118,12 @@ class _Writer:
             yield from self._sync(work, steps[steps.index(step) + 1 :])
             return
         body = self.scope(work, homes) if isinstance(work, Nest) else self._in_versions(work, step.held)
-        keeping = (Store(homes[v], v, at=work.at) for v in sorted(work.touched.defines & homes.keys(), key=_order))
-        names = {var: Var.like(var.name, var) for var in sorted(work.touched.uses & homes.keys(), key=_order)}
+        keeping = (
+            Store(homes[v], v, at=work.at) for v in sorted(work.touched.defines & homes.keys(), key=attrgetter("order"))
+        )
+        names = {
+            var: Var.like(var.name, var) for var in sorted(work.touched.uses & homes.keys(), key=attrgetter("order"))
+        }
         yield from (Let(name, homes[var], at=work.at) for var, name in names.items())
         yield from substitute_in(branch(work.guard, (*body, *keeping)), names)
 
@@ -142,12 +147,7 @@ class _Writer:
 
     def _copies_asynchronously(self, pipeline: WSPipeline) -> bool:
         statements = walk(stmt for work in self._table.operations for stmt in work.body)
-        modes = (
-            s
-            for s in statements
-            if isinstance(s, AsyncCopy) or getattr(s, "mode", "") == "async" or getattr(s, "is_async", False)
-        )
-        return not effects(*modes).writes.isdisjoint(pipeline._tiles)
+        return not effects(*filter(_joins_copy_group, statements)).writes.isdisjoint(pipeline._tiles)
 
     def _choose_loads(self, pipeline: WSPipeline, span: list[Operation]) -> None:
         """Nothing waits for them before the commit, so nothing else in the span may touch what they load."""
@@ -156,7 +156,7 @@ class _Writer:
         for tile in (tile for tile in pipeline._tiles if self._shared.nesting[tile] == [pipeline]):
             users = [stmt for work in own for stmt in walk(work.body) if tile in own_effects(stmt).buffers]
             loads = [stmt for stmt in users if isinstance(stmt, Copy) and stmt in once and self._suits_tma(stmt)]
-            if loads == users and all(_are_apart(a.target, b.target) for a, b in combinations(loads, 2)):
+            if loads == users and all(a.target.is_apart_from(b.target) for a, b in combinations(loads, 2)):
                 self._loads |= dict.fromkeys(loads, pipeline)
 
     def _suits_tma(self, copy: Copy) -> bool:
@@ -187,18 +187,14 @@ class _Writer:
         return (*turns.values(), *body)
 
 
-def _order(var: Var) -> Any:
-    return var.order
+def _joins_copy_group(stmt: Stmt) -> bool:
+    is_tile = isinstance(stmt, Copy) and stmt.mode == "async"
+    return is_tile or isinstance(stmt, AsyncCopy) or (isinstance(stmt, Store) and stmt.is_async)
 
 
 def _run_once(block: Block) -> Iterator[Stmt]:
     for stmt in block:
         yield from _run_once((*stmt.then, *stmt.otherwise)) if isinstance(stmt, If) else (stmt,)
-
-
-def _are_apart(a: Region, b: Region) -> bool:
-    sides = zip(a.origin, a.extents, b.origin, b.extents)
-    return a.buffer is b.buffer and any((y - x - m).low >= 0 or (x - y - n).low >= 0 for x, m, y, n in sides)
 
 
 def _lagging(parts: list[tuple[int, Block]], nest: Nest, time: Expr, count: Expr) -> Block:

@@ -9,7 +9,7 @@ from tilewright._records import Record
 from tilewright.diagnostics import ProgramError, suggest, warn
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.statements import Loop
-from tilewright.ir.traverse import contains
+from tilewright.ir.traverse import contains, effects
 from tilewright.language.schedules.declarations import WSPipeline, WSRole, WSSchedule, WSSync
 from tilewright.language.schedules.outlines import Nest, Operation
 from tilewright.nvidia.escapes import Assert
@@ -36,6 +36,7 @@ class Timetable:
         """Pipelines that it is no party to, but whose versions it must count, each with its scope."""
         self._follow(root, schedule)
         self._needed = self._unnamed_needs()
+        self._check_variables(root)
         self.steps: dict[Nest, list[Step]] = {}
         self._place(root, frozenset())
 
@@ -99,6 +100,20 @@ class Timetable:
     def _own(self, work: Operation) -> list[Operation]:
         """It, and what the role runs inside it."""
         return [part for part in work.everything() if part in self._needed]
+
+    def _check_variables(self, root: Nest) -> None:
+        """Each thread has its own, so what another role sets is of no use."""
+        anyones = {
+            buffer for part in root.everything() for buffer in part.touched.writes if buffer.scope is Scope.LOCAL
+        }
+        for work in self.operations:
+            is_while = isinstance(work, Nest) and contains(work.body, Loop)
+            own = {buffer for part in (self._own(work) if is_while else self._needed) for buffer in part.touched.writes}
+            reads = effects(*work.body).reads
+            if (unset := reads & anyones - own) and (not is_while or reads.isdisjoint(own)):
+                name, where = min(buffer.name for buffer in unset), " within the loop" * is_while
+                message = f"the role {self.role.name!r} reads `{name}` here, and runs nothing that sets it{where}"
+                raise ProgramError(message, work.at, "list the statements that set it for this role too")
 
     def _place(self, nest: Nest, around: frozenset[str]) -> None:
         steps = list(self._with_spans(nest, around))
