@@ -11,8 +11,9 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-# Nothing public is defined in these, so `help()` and editors lose nothing.
-INTERNAL = ("analysis", "interpreter", "nvidia", "passes")
+INTERNAL = ("analysis", "aot", "interpreter", "ir", "language/tracing", "nvidia", "passes", "report", "runtime")
+# The only files there that define something public. They stay whole, for `help()` and editors.
+PUBLIC = ("aot/__init__.py", "aot/exporting.py", "ir/schedule.py", "ir/schedule_table.py", "runtime/cache.py")
 
 
 def without_comments(source: str) -> str:
@@ -46,6 +47,8 @@ class LeanWheel(BuildHookInterface):
         sources = Path(self.root, "src")
         for package in INTERNAL:
             for file in (sources / "tilewright" / package).rglob("*.py"):
+                if file.relative_to(sources / "tilewright").as_posix() in PUBLIC:
+                    continue
                 name = file.relative_to(sources)
                 copy = self._copies.name / name
                 copy.parent.mkdir(parents=True, exist_ok=True)

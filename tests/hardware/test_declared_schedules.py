@@ -332,3 +332,27 @@ def test_an_id_ends_with_a_macro_that_returns_and_a_guard_may_pick_threads(mode)
 
     mode.run(kernel, x := count(128) + 7, out := np.zeros((2, 128), "i4"))
     same(out, [x, np.full(128, 7)])
+
+
+@every_mode
+def test_a_release_waits_for_what_still_reads_the_tile(mode):
+    @jit
+    def kernel(x: halves(6 * 64, 64), copy: halves(6 * 64, 64), out: floats(64, 64)):
+        with T.Kernel(1):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            inner = {"load": produce("p", "load"), "math": consume("p", "product"), "store": consume("p", "copy")}
+            outer = {"load": ["loop"], "math": ["clear", "loop", "out"], "store": ["loop"]}
+            roles = [role("math", 0, 4), role("load", 4, 5), role("store", 5, 6)]
+            scopes = [T.WSScope("loop", inner), T.WSScope(ROOT, outer)]
+            T.annotate_ws_schedule(T.WSSchedule(8, roles, [T.WSPipeline("p", [tile], 2)], scopes))
+            T.clear(total, annotations=named("clear"))
+            for k in T.serial(6, annotations=named("loop")):
+                T.copy(x[k * 64, 0], tile, annotations=named("load"))
+                T.wgmma_gemm(tile, tile, total, transpose_A=True, annotations=named("product"))
+                T.tma_copy(tile, copy[k * 64, 0], annotations=named("copy"))
+            T.copy(total, out, annotations=named("out"))
+
+    x = small(6 * 64, 64)
+    mode.run(kernel, x.astype("f2"), copy := zeros(6 * 64, 64, dtype="f2"), out := zeros(64, 64))
+    same(copy, x)
+    same(out, x.T @ x)

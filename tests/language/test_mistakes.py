@@ -65,7 +65,7 @@ MISTAKES = {
     "`mbar` is for instructions newer than Hopper": "T.gemm(tile, tile, held, mbar=tile)",
     "works on TVM's wmma scopes": "T.tvm_mma_sync()",
     "works on TVM's numbered barriers": "T.ptx_wait_barrier(0)",
-    "T.kernel is one of TileLang's modules.*Kernel": "T.kernel(1)",
+    "T.kernel is one of TileLang's modules": "T.kernel(1)",
     "the generator must be one of": 'T.rng_init(0, generator="mersenne")',
     "needs a T.ptr or a 64-bit integer": "T.make_tensor(k[0], (4,))",
     "the attribute 'custom' of a program is not supported": 'T.func_attr({"custom": 1})',

@@ -340,7 +340,7 @@ def test_an_annotation_stands_for_a_tensor_when_compiling():
         (lambda: T.mfma, "another vendor"),
         (lambda: T.sblock, "TVM's IR"),
         (lambda: T.bind, "TVM's IR"),
-        (lambda: T.atomic, "own modules"),
+        (lambda: T.atomic(), "one of TileLang's modules"),
         (lambda: T.frobnicate, "has no T.frobnicate"),
         (lambda: T.Tensor((4,), T.float8_e4m3fnuz), "other vendors"),
         (lambda: T.Tensor((4,), "float6_e2m3fn"), "newer than Hopper"),

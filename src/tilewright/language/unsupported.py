@@ -72,4 +72,4 @@ class Submodule:
         return getattr(self._language, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise error(f"T.{self._name} is one of TileLang's modules", suggest(self._name, self._language.__all__))
+        raise error(f"T.{self._name} is one of TileLang's modules", "call one of its functions")

@@ -15,6 +15,12 @@ from tilewright.ir.statements import Stmt
 from tilewright.nvidia.machine import Machine, Waits
 
 WARP, WARPGROUP = 32, 128
+REGISTERS_PER_SM = 65536
+
+
+def registers_each(threads: int) -> int:
+    """Registers are split between four schedulers, so warps count in fours."""
+    return min(REGISTERS_PER_SM // (-(-threads // WARPGROUP) * WARPGROUP) // 8 * 8, 248)
 
 
 class Writer(Protocol):

@@ -10,25 +10,26 @@ from operator import attrgetter
 from typing import Any
 
 from tilewright.analysis.thread_groups import overlap
-from tilewright.diagnostics import ProgramError
+from tilewright.diagnostics import Position, ProgramError
 from tilewright.ir.arithmetic import FALSE, TRUE, ZERO, all_of, at_most, cast, index, less, negate, select
 from tilewright.ir.buffers import Buffer, Scope
 from tilewright.ir.dtypes import BOOL, INDEX, INT32, UINT64, DType
 from tilewright.ir.expr import Const, Expr, Load, Var
 from tilewright.ir.stacks import in_stage
 from tilewright.ir.statements import Block, Break, For, If, Let, Loop, Role, Stmt, Store
-from tilewright.ir.tiles import Copy
+from tilewright.ir.tiles import Copy, Gemm
 from tilewright.ir.traverse import branch, buffers_in, effects, own_effects, renew, substitute_in, transform, walk
 from tilewright.language.schedules.declarations import WSPipeline, WSRole, WSSchedule, WSScope, WSSync
 from tilewright.language.schedules.handovers import Parties, check_coverage, check_progress, nesting
 from tilewright.language.schedules.outlines import Nest, Operation, outline
 from tilewright.language.schedules.steps import Step, Timetable
-from tilewright.nvidia.base import WARP, WARPGROUP
+from tilewright.nvidia.base import WARP, WARPGROUP, registers_each
 from tilewright.nvidia.escapes import Assert
 from tilewright.nvidia.mbarrier import AsyncArrive, MbarrierArrive, MbarrierWait
 from tilewright.nvidia.moves import AsyncCopy
 from tilewright.nvidia.sync import SetRegisters
-from tilewright.passes.schedule.register_budget import registers_each
+from tilewright.nvidia.tensor_core import Wgmma, WgmmaWait
+from tilewright.nvidia.tma import BulkWait
 
 
 def as_roles(body: Block, layouts: dict[Buffer, Any], schedule: WSSchedule) -> tuple[Block, dict[Buffer, Any]]:
@@ -80,6 +81,8 @@ class _Writer:
         self._used = {var for work in works for var in work.touched.uses}
         self._loads: dict[Stmt, WSPipeline] = {}
         """The copies that TMA makes, on that pipeline's barrier."""
+        self._waits: dict[WSPipeline, Block] = {}
+        """What must come before the end of each open span."""
 
     def scope(self, nest: Nest, homes: dict[Var, Load]) -> Block:
         steps, homes = self._table.steps[nest], dict(homes)
@@ -134,12 +137,16 @@ class _Writer:
             side[pipeline].address(turn.var % pipeline.depth) for side in (self._shared.full, self._shared.empty)
         )
         if sync._opens:
+            span = [
+                s.work for s in takewhile(lambda s: sync.pipeline in s.held, later) if isinstance(s.work, Operation)
+            ]
+            self._waits[pipeline] = tuple(_waits_for_readers(self._statements(span), pipeline._tiles, at))
             if sync._produces:
-                span = takewhile(lambda step: sync.pipeline in step.held, later)
-                self._choose_loads(pipeline, [step.work for step in span if isinstance(step.work, Operation)])
+                self._choose_loads(pipeline, span)
             parity = (turn.var // pipeline.depth + sync._produces) % 2
             yield MbarrierWait(empty if sync._produces else full, parity, at=at)
             return
+        yield from self._waits.pop(pipeline)
         if sync._produces and self._copies_asynchronously(pipeline):
             yield AsyncArrive(full, is_extra=True, at=at)
         yield MbarrierArrive(full if sync._produces else empty, at=at)
@@ -149,12 +156,19 @@ class _Writer:
         statements = walk(stmt for work in self._table.operations for stmt in work.body)
         return not effects(*filter(_joins_copy_group, statements)).writes.isdisjoint(pipeline._tiles)
 
+    def _statements(self, span: list[Operation]) -> list[Stmt]:
+        """At any depth, in the role's order."""
+        found: list[Stmt] = []
+        for work in span:
+            inner = (step.work for step in self._table.steps[work]) if isinstance(work, Nest) else ()
+            found += (*walk(work.body), *self._statements([part for part in inner if isinstance(part, Operation)]))
+        return found
+
     def _choose_loads(self, pipeline: WSPipeline, span: list[Operation]) -> None:
         """Nothing waits for them before the commit, so nothing else in the span may touch what they load."""
-        own = [part for work in span for part in work.everything() if part in self._table.operations]
         once = {stmt for work in span if not isinstance(work, Nest) for stmt in _run_once(work.body)}
         for tile in (tile for tile in pipeline._tiles if self._shared.nesting[tile] == [pipeline]):
-            users = [stmt for work in own for stmt in walk(work.body) if tile in own_effects(stmt).buffers]
+            users = [stmt for stmt in self._statements(span) if tile in own_effects(stmt).buffers]
             loads = [stmt for stmt in users if isinstance(stmt, Copy) and stmt in once and self._suits_tma(stmt)]
             if loads == users and all(a.target.is_apart_from(b.target) for a, b in combinations(loads, 2)):
                 self._loads |= dict.fromkeys(loads, pipeline)
@@ -185,6 +199,18 @@ class _Writer:
                 is_inner |= pipeline.name in held
             body = in_stage(body, {tile: self._shared.stacks[tile]}, version)
         return (*turns.values(), *body)
+
+
+def _waits_for_readers(span: list[Stmt], tiles: list[Buffer], at: Position | None) -> Iterator[Stmt]:
+    """For the MMAs and the TMA stores that read the tiles in the background, unless the program waits after them."""
+    multiplying = storing = False
+    for stmt in span:
+        reads = not own_effects(stmt).reads.isdisjoint(tiles)
+        multiplying |= reads and (isinstance(stmt, Wgmma) or (isinstance(stmt, Gemm) and stmt.asynchronous))
+        storing |= reads and isinstance(stmt, Copy) and stmt.mode == "tma"
+        multiplying &= not isinstance(stmt, WgmmaWait)
+        storing &= not isinstance(stmt, BulkWait)
+    yield from [WgmmaWait(0, at=at)] * multiplying + [BulkWait(0, at=at)] * storing
 
 
 def _joins_copy_group(stmt: Stmt) -> bool:

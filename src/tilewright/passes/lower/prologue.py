@@ -21,7 +21,7 @@ from tilewright.ir.traverse import (
     substitute_in,
     transform,
 )
-from tilewright.nvidia.base import WARP
+from tilewright.nvidia.base import WARP, registers_each
 from tilewright.nvidia.mbarrier import MbarrierInit, MbarrierInitFence
 from tilewright.nvidia.moves import AsyncCopy, VectorMove
 from tilewright.nvidia.sync import Barrier, LaunchWait
@@ -34,7 +34,6 @@ from tilewright.passes.schedule.register_budget import (
     BASE_REGISTERS,
     TYPICAL_SM_COUNT,
     blocks_by_memory,
-    registers_each,
 )
 
 

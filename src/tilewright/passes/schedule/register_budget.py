@@ -15,11 +15,10 @@ from tilewright.ir.statements import For
 from tilewright.ir.tiles import Gemm
 from tilewright.ir.traverse import effects, find
 from tilewright.layout import Layout
-from tilewright.nvidia.base import WARP, WARPGROUP
+from tilewright.nvidia.base import REGISTERS_PER_SM, WARP, WARPGROUP, registers_each
 from tilewright.nvidia.tensor_core import Wgmma
 from tilewright.passes.context import Context, Tactic
 
-REGISTERS_PER_SM = 65536
 MOST_THREADS = 1024
 MOST_TRADED = 240
 MOST_BLOCKS_PER_SM = 3
@@ -59,11 +58,6 @@ def consumer_needs(kernel: Kernel) -> int:
     singles = {operand.buffer.root for mma in find(kernel.body, Wgmma) for operand in mma.operands}
     arrays = sum(buffer.size_bytes // 4 for buffer in singles if buffer.scope is Scope.LOCAL)
     return fragment_registers(kernel, *operands, *singles) + arrays + BASE_REGISTERS + 24 * (len(gemms) > 1)
-
-
-def registers_each(threads: int) -> int:
-    """Registers are split between four schedulers, so warps count in fours."""
-    return min(REGISTERS_PER_SM // (-(-threads // WARPGROUP) * WARPGROUP) // 8 * 8, 248)
 
 
 def _least_entry(kernel: Kernel) -> int:

@@ -15,11 +15,10 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Break, Continue, Loop, Role, Stmt
 from tilewright.ir.tiles import Combine, Reduce, Scan
 from tilewright.ir.traverse import contains, find, transform
-from tilewright.nvidia.base import WARPGROUP, Instruction
+from tilewright.nvidia.base import REGISTERS_PER_SM, WARPGROUP, Instruction
 from tilewright.nvidia.escapes import Extern
 from tilewright.nvidia.sync import Barrier, SetRegisters, ThreadExit
 from tilewright.passes.context import Context, Obstacle, Tactic
-from tilewright.passes.schedule.register_budget import REGISTERS_PER_SM
 
 
 def check_register_trades(kernel: Kernel, context: Context) -> Kernel:
