@@ -119,7 +119,9 @@ def test_the_names_are_found_in_tilelangs_own_modules():
         import tilewright.compat; tilewright.compat.install()
         import tilelang.language as T
         from tilelang.cuda.intrinsics.macro import mma_macro_generator, wgmma_macro_generator
+        from tilelang.language.eager import prim_func
         from tilelang.language.warp_specialize import WSSchedule
+        assert prim_func is T.prim_func
         assert (WSSchedule, T.builtin.sync_threads) == (T.WSSchedule, T.sync_threads)
         assert wgmma_macro_generator.TensorCoreIntrinEmitter is T.WGMMATensorCoreIntrinEmitter
         assert mma_macro_generator.TensorCoreIntrinEmitter is T.TensorCoreIntrinEmitter

@@ -37,7 +37,7 @@ _HINTS = _LAYOUTS | {name: f"{hints.__name__}:{name}" for name in dir(hints) if 
 _LANGUAGE = {"*": "tilewright.language"}
 _INTERNALS = """_ffi_api cuda.intrinsics.macro.mma_sm120_macro_generator
 engine.lower ir jit.abi jit.adapter jit.adapter.base jit.adapter.nvrtc
-jit.adapter.nvrtc.adapter jit.adapter.nvrtc.include_paths jit.adapter.tvm_ffi jit.adapter.wrapper language.eager
+jit.adapter.nvrtc.adapter jit.adapter.nvrtc.include_paths jit.adapter.tvm_ffi jit.adapter.wrapper
 language.eager.ast language.tir.exports rocm tvm.script tvm.script.ir_builder
 tvm.script.ir_builder.base"""
 _WRAPPED = {"_legalize_result_idx"}

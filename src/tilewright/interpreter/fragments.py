@@ -26,7 +26,7 @@ def _offsets(lanes: Threads, first: Address, size_bytes: int) -> Any:
 
 
 def read(lanes: Threads, first: Address, size_bytes: int) -> Any:
-    return np.ascontiguousarray(lanes.place(first.buffer).gather(_offsets(lanes, first, size_bytes))).view(np.uint8)
+    return Registers(lanes, first, size_bytes)[...]
 
 
 def write(lanes: Threads, first: Address, data: Any) -> None:

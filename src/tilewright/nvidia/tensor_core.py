@@ -50,8 +50,9 @@ def wgmma_feature(a: dtypes.DType, b: dtypes.DType) -> str:
     return "wgmma_mixed_sign" if a.is_integer and a is not b else "wgmma"
 
 
-def wgmma_widths(inputs: dtypes.DType) -> list[int]:
-    return [n for n in range(8, 257, 8) if inputs.is_float or n <= 24 or n % 16 == 0]
+@cache
+def wgmma_widths(inputs: dtypes.DType) -> tuple[int, ...]:
+    return tuple(n for n in range(8, 257, 8) if inputs.is_float or n <= 24 or n % 16 == 0)
 
 
 def _types(c: Address, a: Address, b: Address) -> list[str]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tilewright.cuda.architecture import Architecture
 from tilewright.cuda.binary import Resources
-from tilewright.nvidia.base import WARP
-from tilewright.passes.schedule.register_budget import DRIVER_SHARED_BYTES, REGISTERS_PER_SM
+from tilewright.nvidia.base import REGISTERS_PER_SM, WARP
+from tilewright.passes.schedule.register_budget import DRIVER_SHARED_BYTES
 
 SCHEDULERS = 4
 REGISTER_UNIT = 8

@@ -188,7 +188,7 @@ def annotate_layout(layout_map: Mapping[Array, Any]) -> None:
     """Gives buffers layouts, for the whole of the enclosing kernel.
 
     On a fragment it fixes which thread holds what. On a global tensor it changes where the elements are stored.
-    On shared memory it is a hint.
+    On shared memory it is a hint, unless the tile has a descriptor.
     """
     builder = current("T.annotate_layout")
     kernel = builder.in_kernel("T.annotate_layout")

@@ -128,13 +128,18 @@ def alloc_reducer(shape: Shape, dtype: Any, op: str = "sum", replication: str | 
     return _allocate(shape, dtype, "local.fragment", operators[op])
 
 
-def alloc_barrier(arrive_count: int | Sequence[int]) -> Array:
-    """An mbarrier whose phases end after `arrive_count` arrivals, or an array of them from a list of counts."""
-    builder = inside_kernel("T.alloc_barrier")
+def to_arrive_counts(arrive_count: int | Sequence[int]) -> tuple[int, ...]:
     given: Any = [arrive_count] if is_scalar(arrive_count) else arrive_count
     counts = tuple(to_int(count, "a barrier's count") for count in given)
     if not counts or not all(0 < count < 2**20 for count in counts):
         raise error(f"a barrier's count must be from 1 to {2**20 - 1}, not {arrive_count}")
+    return counts
+
+
+def alloc_barrier(arrive_count: int | Sequence[int]) -> Array:
+    """An mbarrier whose phases end after `arrive_count` arrivals, or an array of them from a list of counts."""
+    builder = inside_kernel("T.alloc_barrier")
+    counts = to_arrive_counts(arrive_count)
     name = builder.take_name("barrier")
     return Array(Buffer(name, (Const(len(counts)),), UINT64, Scope.SHARED, arrive_counts=counts, at=builder.at))
 

@@ -150,6 +150,13 @@ def ptx_mma(
         emit_mma(builder, types, operands, k_bytes, saturates=saturates, in_halves=in_halves)
 
 
+def to_selector(value: Any, shape: str, inputs: DType) -> int:
+    """Which lanes give a sparse instruction its metadata."""
+    if (selector := to_int(value, "the selector")) not in ((0,) if inputs.bits == 8 else (0, 1)):
+        raise error(f"{shape} has no selector {selector}")
+    return selector
+
+
 def ptx_mma_sp(
     dtype: Any,
     shape: str,
@@ -172,8 +179,7 @@ def ptx_mma_sp(
     """`T.ptx_mma` with a 2:4 sparse A. One register of `metadata` says where its elements belong."""
     builder, types = by_warps("T.ptx_mma_sp"), operand_types(A_dtype, B_dtype, C_dtype)
     _k_bytes(shape, (A_layout, B_layout), types[0], (2 * K_BYTES,))
-    if (selector := to_int(sparse_selector, "the selector")) not in ((0,) if types[0].bits == 8 else (0, 1)):
-        raise error(f"{shape} has no selector {selector}")
+    selector = to_selector(sparse_selector, shape, types[0])
     operands = (multiplicand_a, a_index), (multiplicand_b, b_index), (accumulator, c_index)
     held = registers_at(metadata, to_index(meta_index), 4)
     emit_mma(builder, types, operands, K_BYTES, held, selector=selector, saturates=_saturates(saturate, types))

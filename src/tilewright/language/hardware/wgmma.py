@@ -9,9 +9,9 @@ from tilewright.ir.dtypes import UINT16, DType
 from tilewright.ir.expr import Expr
 from tilewright.language.builder import error
 from tilewright.language.hardware.matrix_descriptors import MatrixDescriptor, descriptor_of
-from tilewright.language.hardware.mma import by_warps, operand_types, registers_at
+from tilewright.language.hardware.mma import by_warps, operand_types, registers_at, to_selector
 from tilewright.language.keywords import to_flag
-from tilewright.language.values.scalars import Integer, Operand, to_condition, to_index, to_int
+from tilewright.language.values.scalars import Integer, Operand, to_condition, to_index
 from tilewright.nvidia.tensor_core import K_BYTES, Wgmma, wgmma_widths
 
 Source = tuple[Any, Expr]
@@ -58,9 +58,7 @@ def _single(
     negated = to_flag(scales[1], "scale_in_a") != to_flag(scales[2], "scale_in_b")
     if negated and not types[0].is_float:
         raise error(f"wgmma cannot negate {types[0]}", "pass True for scale_in_a and scale_in_b")
-    selector = to_int(sparse[2], "the selector") if sparse else 0
-    if selector not in ((0,) if types[0].bits == 8 else (0, 1)):
-        raise error(f"{shape} has no selector {selector}")
+    selector = to_selector(sparse[2], shape, types[0]) if sparse else 0
     a, b, c = ((pointer, to_index(offset, "an offset")) for pointer, offset in operands)
     flips = not to_flag(k_major[0], "a_is_k_major"), not to_flag(k_major[1], "b_is_k_major")
     metadata = sparse and (sparse[0], to_index(sparse[1], "an offset"))

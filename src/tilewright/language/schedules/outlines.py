@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from functools import cached_property
 
 from tilewright._records import Record
 from tilewright.analysis.conditions import conjuncts
@@ -26,7 +27,7 @@ class Operation(Record):
     guard: Expr
     at: Position | None
 
-    @property
+    @cached_property
     def touched(self) -> Effects:
         own = effects(*self.body)
         return Effects(own.reads, own.writes, own.uses | self.guard.variables, own.defines)

@@ -9,6 +9,7 @@ from math import prod
 from operator import attrgetter
 from typing import Any
 
+from tilewright.analysis.footprints import is_tma_copy
 from tilewright.analysis.thread_groups import overlap
 from tilewright.diagnostics import Position, ProgramError
 from tilewright.ir.arithmetic import FALSE, TRUE, ZERO, all_of, at_most, cast, index, less, negate, select
@@ -207,7 +208,7 @@ def _waits_for_readers(span: list[Stmt], tiles: list[Buffer], at: Position | Non
     for stmt in span:
         reads = not own_effects(stmt).reads.isdisjoint(tiles)
         multiplying |= reads and (isinstance(stmt, Wgmma) or (isinstance(stmt, Gemm) and stmt.asynchronous))
-        storing |= reads and isinstance(stmt, Copy) and stmt.mode == "tma"
+        storing |= reads and is_tma_copy(stmt)
         multiplying &= not isinstance(stmt, WgmmaWait)
         storing &= not isinstance(stmt, BulkWait)
     yield from [WgmmaWait(0, at=at)] * multiplying + [BulkWait(0, at=at)] * storing

@@ -12,6 +12,7 @@ from tilewright.ir.buffers import Scope
 from tilewright.ir.dtypes import UINT32
 from tilewright.ir.expr import Address, Const, Expr, Load
 from tilewright.ir.statements import Stmt, Store
+from tilewright.language.buffers.memory import to_arrive_counts
 from tilewright.language.buffers.tensors import Element, Tile, region_of
 from tilewright.language.builder import collective, current, error, inside_kernel
 from tilewright.language.control.branches import only_if
@@ -140,8 +141,7 @@ def mbarrier_arrive_expect_tx(mbarrier: Tile | Element, tx: Integer) -> None:
 
 def ptx_init_barrier_thread_count(barrier_id: Tile | Element, thread_count: int) -> None:
     """Makes an mbarrier new again, with another count. One thread calls it, and a barrier must follow."""
-    if not 0 < (count := to_int(thread_count, "a barrier's count")) < 2**20:
-        raise error(f"a barrier's count must be from 1 to {2**20 - 1}, not {count}")
+    (count,) = to_arrive_counts(to_int(thread_count, "a barrier's count"))
     _emit("ptx_init_barrier_thread_count", mbarriers.MbarrierInit, mbarrier_of(barrier_id), count, True)
 
 

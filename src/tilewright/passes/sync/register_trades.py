@@ -15,7 +15,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.statements import Block, Break, Continue, Loop, Role, Stmt
 from tilewright.ir.tiles import Combine, Reduce, Scan
 from tilewright.ir.traverse import contains, find, transform
-from tilewright.nvidia.base import REGISTERS_PER_SM, WARPGROUP, Instruction
+from tilewright.nvidia.base import WARPGROUP, Instruction, registers_each
 from tilewright.nvidia.escapes import Extern
 from tilewright.nvidia.sync import Barrier, SetRegisters, ThreadExit
 from tilewright.passes.context import Context, Obstacle, Tactic
@@ -24,7 +24,7 @@ from tilewright.passes.context import Context, Obstacle, Tactic
 def check_register_trades(kernel: Kernel, context: Context) -> Kernel:
     if not (trades := find(kernel.body, SetRegisters)):
         return kernel
-    entry = min(REGISTERS_PER_SM // kernel.threads // 8 * 8, 248)
+    entry = registers_each(kernel.threads)
     if not context.allows(Tactic.REGISTER_TRADES) or kernel.threads <= 2 * WARPGROUP:
         obstacle = Obstacle("that is no gain here", "remove the trades")
     elif not _add_up(kernel, entry):
